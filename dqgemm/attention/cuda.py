@@ -174,5 +174,5 @@ def _prepare(shape: Shape, layout: Layout, new: NewRows | None, probabilities: b
     if probabilities:
         second = shape._replace(variant=shape.variant._replace(mode=Mode.PROBABILITIES))
         showing = bind_attention(second, plan(second, device), layout, new, index)
-    draws_tiles = chosen.tiles > chosen.blocks(device) and shape.has_unequal_tiles
+    draws_tiles = chosen.tiles > chosen.blocks(device)
     return Prepared(chosen, append, bind_attention(shape, chosen, layout, new, index), merge, showing, draws_tiles)

@@ -59,7 +59,7 @@ def probabilities_shape(shape: Shape) -> tuple[int, int]:
 def _prefetch(plan: Plan, device: Device) -> tuple[int, int]:
     """The blocks that start while the kernel before still runs, and the keys that each brings to L2 meanwhile."""
     tile, variant = plan.tile, plan.variant
-    if not (isinstance(tile, MultistageTile) and tile.splits and device.capability >= 90):
+    if not (isinstance(tile, MultistageTile) and tile.splits and not tile.wgmma and device.capability >= 90):
         return 0, 0
     blocks = min(plan.tiles, device.sm_count * tile.blocks_per_sm(variant, device))
     features = variant.key_features + (0 if variant.values_in_keys else variant.value_features)

@@ -21,7 +21,7 @@ DECODE_ROWS = 16
 MOST_DECODE_ROWS = 128  # with up to so many rows, splitting the keys beats leaving SMs idle
 MOST_BALANCED = 512  # requests; every block reads all their lengths
 MOST_CLUSTER_SPLITS = 8
-SHORT_STEPS = 20  # blocks of keys: with so few for each split, balancing and a merging launch cost more than they gain
+SHORT_STEPS = 32  # blocks of keys: with so few for each split, balancing and a merging launch cost more than they gain
 IDLE_STEPS = 4  # likewise, where a cluster's splits leave most of the GPU idle
 BALANCING_WAVES = 3
 OPEN = 1 << 30  # a side of the window that has no limit
@@ -42,10 +42,6 @@ class Shape(NamedTuple):
     ragged: bool = False  # the requests' lengths are known only to the device
     most_splits: int = 0  # 0: as many as help
     fixed_splits: bool = False  # the caller gives their counts, or wants the parts
-
-    @property
-    def has_unequal_tiles(self) -> bool:
-        return self.ragged or self.packed_queries > 0 or (self.left, self.right) != (OPEN, OPEN)
 
 
 class Plan(NamedTuple):
@@ -123,8 +119,8 @@ def _hopper_cost(plan: Plan, shape: Shape, device: Device) -> float:
         keys = ceil_div(shape.max_keys, tile.keys) * tile.keys
     else:
         keys = min(shape.max_keys - shape.max_queries // 2, shape.left + shape.right) + (tokens + tile.keys) // 2
-    per_tile, per_block = 96, 24  # overheads, as keys and as rows
-    work = (keys + per_tile) * (tile.rows + per_block) * (tile.keys + per_block) / tile.keys
+    per_tile, per_block, per_key = 96, 24, 72  # overheads: two as keys, and one as rows
+    work = (keys + per_tile) * (tile.rows + per_key) * (tile.keys + per_block) / tile.keys
     return work * max(plan.tiles, device.sm_count)
 
 

@@ -64,7 +64,7 @@ class Attention:
 class Mlp:
     def __init__(self, module: Any) -> None:
         self.gate_up = Projection(module.gate_proj, module.up_proj, activation=gated_activation(module.act_fn))
-        self.down = Projection(module.down_proj, after_small_kernel=False)
+        self.down = Projection(module.down_proj)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
         self.down(self.gate_up(x), residual, residual)

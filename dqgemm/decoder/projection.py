@@ -23,8 +23,8 @@ class Projection:
     Layers that cannot be merged take a GEMM each.
     """
 
-    def __init__(self, *layers: QuantLinear, activation: str | None = None, after_small_kernel: bool = True) -> None:
-        self.activation, self.after_small_kernel = activation, after_small_kernel
+    def __init__(self, *layers: QuantLinear, activation: str | None = None) -> None:
+        self.activation = activation
         self.width = output_width(sum(layer.out_features for layer in layers), activation)
         self.parts = [_merge(layers)] if _can_merge(layers) else [_merge([layer]) for layer in layers]
 
@@ -43,7 +43,7 @@ class Projection:
 
     def _multiply(self, x: Tensor, part: Part, activation: str | None, residual: Tensor | None, out: Tensor) -> Tensor:
         if x.is_cuda:
-            cuda.run(x, *part, activation, residual, out, False, self.after_small_kernel)
+            cuda.run(x, *part, activation, residual, out, batch_invariant=False, spread=True)
         else:
             cpu.run(x, *part, activation, residual, out)
         return out

@@ -69,7 +69,7 @@ def run(
     residual: Tensor | None,
     out: Tensor,
     batch_invariant: bool,
-    after_small_kernel: bool = False,
+    spread: bool = False,
 ) -> None:
     """Writes activation(x W^T + bias) + residual to out. The caller has checked the arguments."""
     format, columns = packed.format, packed.columns
@@ -96,7 +96,7 @@ def run(
         out.dtype,
         (out_pointer | residual_pointer) % 16 == 0,
         batch_invariant,
-        after_small_kernel,
+        spread,
     )
     stream = current_stream(index)
     if gather:
@@ -156,7 +156,7 @@ def _prepare(
     out_dtype: torch.dtype,
     aligned_pointers: bool,
     batch_invariant: bool,
-    after_small_kernel: bool,
+    spread: bool,
 ) -> Prepared:
     gemm = Gemm(format, dtype, tokens, activation)
     strides = (residual_stride or gemm.width, out_stride or gemm.width)
@@ -172,7 +172,7 @@ def _prepare(
     if must_gather or x_stride % 8 or x_columns % granule:
         gather = _bind_gather(format, tokens, x_stride, index)
         x_columns = x_stride = format.stored_columns
-    operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, after_small_kernel)
+    operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, spread)
     return Prepared(gather, bind(gemm, chosen, operands, index))
 
 

@@ -85,12 +85,12 @@ def prepare(
     offsets = list(itertools.accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
     counts = (pairs, top_k, experts, first_plan.tile.tokens, routes, index_dtype == torch.int64)
     sorting = struct.pack("q8i", x_stride, width, x_width // 8, *counts)
-    shares = max(1, min(ceil_div(tokens, DISPATCH_THREADS // 32), 2 * device.sm_count // experts))
+    runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
     summing = struct.pack("4i", second.width, width, top_k, float_type(weight_dtype))
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
-        bind_kernel(DISPATCH, index, (experts, shares), DISPATCH_THREADS, sorting, 4 * experts),
-        bind(first, first_plan, Operands(x_width, x_width, 0, hidden_width), index),
+        bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * experts),
+        bind(first, first_plan, Operands(x_width, x_width, 0, hidden_width, spread=True), index),
         bind(second, second_plan, Operands(hidden_width, hidden_width, 0, second.width, wide_output=True), index),
         bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
         offsets,

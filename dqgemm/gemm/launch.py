@@ -35,7 +35,7 @@ class Operands(NamedTuple):
     out_stride: int
     bias_dtype: torch.dtype = torch.float32
     wide_output: bool = False
-    after_small_kernel: bool = False  # that leaves memory idle and most SMs empty, and lets this one start early
+    spread: bool = False  # the kernel before is another of ours, and leaves some SMs empty long before others
 
 
 def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
@@ -46,7 +46,7 @@ def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
     def main(blocks: int, cluster: int = 1, *maps: _C.TensorMap) -> _C.Launch:
         kernel = gemm_kernel(tile, gemm.encoding, plan.stages, gemm.activation)
         shared_bytes = tile.shared_bytes(gemm.encoding, gemm.gated, plan.stages)
-        if operands.after_small_kernel:
+        if operands.spread:
             shared_bytes = max(shared_bytes, _spreading_bytes(blocks, plan, device))
         return bind_kernel(kernel, index, (blocks, 1), tile.threads, tail, shared_bytes, cluster, maps)
 
@@ -87,14 +87,14 @@ def _spreading_bytes(blocks: int, plan: Plan, device: Device) -> int:
     return device.shared_per_sm // (math.ceil(blocks / usable_sms(plan, device)) + 1)
 
 
-def _prefetch_steps(gemm: Gemm, plan: Plan, operands: Operands, device: Device) -> int:
-    if gemm.experts:
-        return 0  # a block would read its route before the wait, when a stale one may still be in L1
+def _prefetch_steps(gemm: Gemm, plan: Plan, device: Device) -> int:
     least, most = PREFETCH_BYTES
-    tiles = gemm.channel_tiles(plan.tile)
+    tiles = gemm.channel_tiles(plan.tile) * (gemm.token_tiles(plan.tile) if gemm.experts else 1)
+    if gemm.experts and (gemm.gated or tiles * plan.splits > 2 * device.sm_count):
+        return 0  # the first GEMM learns its experts too late, and later waves would only be delayed
     step_bytes = plan.tile.weight_bytes(gemm.encoding)
     share = PREFETCH_SHARE * tiles * gemm.steps(plan.tile) * step_bytes
-    wanted = most if operands.after_small_kernel else min(max(share, least), most)
+    wanted = min(max(share, least), most)
     steps = max(1, round(wanted / min(tiles * plan.splits, 2 * device.sm_count) / step_bytes))
     return min(steps, plan.stages) if plan.tile.kernel == "persistent" else steps
 
@@ -107,6 +107,6 @@ def _problem(gemm: Gemm, plan: Plan, operands: Operands, device: Device) -> byte
         *(gemm.width, operands.x_columns, gemm.format.panels, gemm.chunks, gemm.format.records_per_panel),
         *(float_type(operands.bias_dtype), function, gemm.gated, operands.wide_output),
         *(gemm.channel_tiles(plan.tile), plan.splits, plan.stages),
-        *(_prefetch_steps(gemm, plan, operands, device), gemm.tokens <= plan.tile.tokens * max(gemm.experts, 1)),
+        *(_prefetch_steps(gemm, plan, device), gemm.tokens <= plan.tile.tokens * max(gemm.experts, 1)),
     )
     return struct.pack(f"{len(wide)}q{len(narrow)}i0q", *wide, *narrow)

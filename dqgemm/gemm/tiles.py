@@ -12,6 +12,7 @@ ROW_BYTES = 2 * CHUNK_COLUMNS  # of one token's activations in one chunk
 UNIT_TOKENS = 64  # the persistent kernel cuts its last wave into pieces of this many tokens
 PAIR = 2  # blocks in each of its clusters
 MAX_GROUP_SUMS = 16  # registers that a thread may spend on the unscaled sums of several groups
+TIGHT_THREADS = 512  # in an SM: with more, each has fewer than 128 registers
 RESERVED_SHARED = 1024  # bytes that the system takes for each block
 
 
@@ -72,14 +73,17 @@ class Tile(NamedTuple):
         return 128 * self.teams + (32 if self.kernel == "stream" else 128)
 
     def suited_to(self, encoding: Encoding) -> "Tile":
-        """Small groups and int8 codes need more registers; where those would run out, the tile gives way."""
+        """Small groups, int8 codes and foreign scales need more registers; where those run out, the tile gives way."""
         if self.kernel != "stream":
             return self
         groups = encoding.records_in(self.team_chunks)
         group_sums = groups * self.team_rows * self.tokens // 128
-        crowded = self.teams > 1 and self.team_rows > PANEL_ROWS and (encoding.record_span, encoding.bits) != (128, 4)
+        is_large = self.team_rows > PANEL_ROWS or self.tokens > 64
+        is_tight = is_large and self.resident > 1 and (self.tokens > 16 or self.resident * self.threads > TIGHT_THREADS)
+        splits_scales = not self.scale_sums and encoding.scale_dtype != encoding.dtype
+        crowded = is_tight and (splits_scales or (encoding.record_span, encoding.bits) != (128, 4))
         return self._replace(
-            scale_sums=self.scale_sums and group_sums <= MAX_GROUP_SUMS, resident=1 if crowded else self.resident
+            scale_sums=self.scale_sums and group_sums <= MAX_GROUP_SUMS, resident=self.resident - crowded
         )
 
     def weight_bytes(self, encoding: Encoding) -> int:
@@ -112,6 +116,7 @@ TILES = [
     Tile("stream",          8,        64, 2,                 1, 2, 1,        SUMS,    2),
     Tile("stream",          8,        64, 2,                 1, 4, 1,        SUMS,    1),
     Tile("stream",          8,       128, 2,                 1, 2, 1,        SUMS,    2),
+    Tile("stream",          8,       128, 2,                 1, 1, 1,        SUMS,    4),
     Tile("stream",         16,        64, 2,                 1, 2, 1,        SUMS,    2),
     Tile("stream",         16,        64, 2,                 1, 4, 1,        SUMS,    1),
     Tile("stream",         16,       128, 2,                 1, 1, 1,        SUMS,    3),
@@ -119,12 +124,13 @@ TILES = [
     Tile("stream",         32,        64, 2,                 1, 4, 1,        SUMS,    1),
     Tile("stream",         32,        64, 2,                 1, 2, 1,        WEIGHTS, 2),
     Tile("stream",         32,        64, 2,                 2, 1, 1,        WEIGHTS, 2),
-    Tile("stream",         32,       128, 2,                 1, 1, 1,        WEIGHTS, 2),
+    Tile("stream",         32,       128, 2,                 1, 1, 1,        WEIGHTS, 3),
+    Tile("stream",         32,       128, 2,                 2, 1, 1,        WEIGHTS, 2),
     Tile("stream",         64,        64, 2,                 1, 2, 1,        WEIGHTS, 2),
     Tile("stream",         64,        64, 2,                 2, 1, 1,        WEIGHTS, 2),
     Tile("stream",         64,        64, 2,                 3, 1, 1,        WEIGHTS, 1),
     Tile("stream",         64,        64, 2,                 4, 1, 1,        WEIGHTS, 1),
-    Tile("stream",         96,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
+    Tile("stream",         96,        64, 1,                 1, 2, 1,        WEIGHTS, 2),
     Tile("stream",         96,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
     Tile("stream",        128,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
     Tile("stream",        128,        64, 2,                 2, 1, 1,        WEIGHTS, 1),

@@ -27,14 +27,15 @@ class WarpAttention {
     for (int i = 0; i < Tile::kStrips; ++i) strips_[i].start(p, work, strip(i));
   }
 
-  // `load_ahead` takes long to issue, so it runs under a multiplication where that is asynchronous.
+  // `load_ahead` takes long to issue. Of two warpgroups, each does that while the other has the tensor cores.
   template <class Load>
   __device__ void attend(const char* stage, int block, Load load_ahead) {
-    if constexpr (!Tile::kWgmma) load_ahead();
+    const bool loads_first = !Tile::kWgmma || Tile::warp_f() > 0;
+    if (loads_first) load_ahead();
     const int first_key = block * Tile::kKeys + Tile::warp_k() * Tile::kWarpKeys;
     Scores scores = {};
     Products::multiply_keys(shared_, stage, scores);
-    if constexpr (Tile::kWgmma) load_ahead(), Products::await_scores(scores);
+    if (!loads_first) load_ahead();
     if constexpr (Tile::kExchangesScores) add_other_features(scores[0]);
     for_each_strip([&](int i) { strips_[i].adjust(p_, scores[i], first_key); });
     if (!unmasked_.contains(first_key, Tile::kWarpKeys)) {

@@ -75,7 +75,7 @@ __device__ void prefetch_keys(const Attention& p, const Work& work) {
 }
 
 // Each warp loads its own run of a block's keys, a few whole rows at a time. With pages, a lane looks up one key's
-// place a block ahead, so that the table's latency is hidden, and lends it to the lanes that copy that row.
+// place a block ahead, so that the table's latency is hidden, and lends its address to the lanes that copy the row.
 template <class Tile>
 class KeyLoader {
   static constexpr int kRowLanes = Tile::Keys::kAtomVectors, kRowsAtOnce = 32 / kRowLanes;
@@ -90,39 +90,61 @@ class KeyLoader {
 
   __device__ void load_next(char* stage) {
     if (kWarpRows * Tile::kWarps > Tile::kKeys && first_row() >= Tile::kKeys) return;
-    // Without pages, the lane's first row is found once, and the others are plain distances from it.
-    const int lane_row = threadIdx.x % 32 / kRowLanes, kv_head = work_.kv_head;
-    const Place first = {work_.request.outer, work_.request.first_key + key_ + lane_row};
-    const int remaining = first.present(p_) ? work_.request.keys - key_ - lane_row : 0;
-#pragma unroll
-    for (int pass = 0; pass < kWarpRows; pass += kRowsAtOnce) {
-      const int own = pass + lane_row, row = first_row() + own;
-      Place place = first;
-      if constexpr (Tile::kPaged) place = {__shfl_sync(~0u, ahead_.outer, own), __shfl_sync(~0u, ahead_.inner, own)};
-      const bool present = Tile::kPaged ? place.present(p_) : pass < remaining;
-      const auto at = [&](const char* base, const Strides& strides) {
-        return base + strides.of(place.outer, place.inner, kv_head) + (Tile::kPaged ? 0 : pass * strides.inner);
-      };
-      copy_row<typename Tile::Keys, Tile::kKeyFeatures>(stage, row, at(p_.k, p_.k_strides), p_.k_features, present);
-      if constexpr (!Tile::kValuesInKeys) {
-        copy_row<typename Tile::Values, Tile::kValueFeatures>(stage + Tile::kValuesAt, row, at(p_.v, p_.v_strides),
-                                                              p_.v_features, present);
-      }
-      if constexpr (Tile::kQuantized) {
-        copy_scales<Tile::kKeyFeatures>(stage + Tile::kKeyScalesAt, row, at(p_.k_scales, p_.k_scale_strides), present);
-        copy_scales<Tile::kValueFeatures>(stage + Tile::kValueScalesAt, row, at(p_.v_scales, p_.v_scale_strides),
-                                          present);
-      }
-    }
+    if constexpr (Tile::kPaged) load_from_pages(stage);
+    else load_from_slot(stage);
     key_ += Tile::kKeys;
     look_ahead();
   }
 
  private:
   static __device__ int first_row() { return threadIdx.x / 32 * kWarpRows; }
+  static __device__ int lane_row() { return threadIdx.x % 32 / kRowLanes; }
 
   __device__ void look_ahead() {
     if constexpr (Tile::kPaged) ahead_ = work_.request.place_of_key(p_, key_ + threadIdx.x % kWarpRows);
+  }
+
+  __device__ const char* address(const char* base, const Strides& strides, const Place& place) const {
+    return base + strides.of(place.outer, place.inner, work_.kv_head);
+  }
+
+  // The lane's first row is found once, and the others are plain distances from it.
+  __device__ void load_from_slot(char* stage) const {
+    static_assert(!Tile::kQuantized);
+    const Place first = {work_.request.outer, work_.request.first_key + key_ + lane_row()};
+    const char *k = address(p_.k, p_.k_strides, first), *v = address(p_.v, p_.v_strides, first);
+    const int remaining = first.present(p_) ? work_.request.keys - key_ - lane_row() : 0;
+#pragma unroll
+    for (int pass = 0; pass < kWarpRows; pass += kRowsAtOnce) {
+      copy_rows(stage, pass, k, v, pass < remaining);
+      k += kRowsAtOnce * p_.k_strides.inner, v += kRowsAtOnce * p_.v_strides.inner;
+    }
+  }
+
+  __device__ void load_from_pages(char* stage) const {
+    const bool present = ahead_.present(p_);
+    const uint32_t present_rows = __ballot_sync(~0u, present) >> lane_row();
+    const char *k = address(p_.k, p_.k_strides, ahead_), *v = address(p_.v, p_.v_strides, ahead_);
+#pragma unroll
+    for (int pass = 0; pass < kWarpRows; pass += kRowsAtOnce) {
+      const auto lent = [&](const char* own) {
+        return bit_cast<const char*>(__shfl_sync(~0u, bit_cast<uint64_t>(own), pass + lane_row()));
+      };
+      copy_rows(stage, pass, lent(k), Tile::kValuesInKeys ? nullptr : lent(v), present_rows >> pass & 1);
+    }
+    if constexpr (Tile::kQuantized) {
+      copy_scales<Tile::kKeyFeatures>(stage + Tile::kKeyScalesAt, address(p_.k_scales, p_.k_scale_strides, ahead_),
+                                      present);
+      copy_scales<Tile::kValueFeatures>(stage + Tile::kValueScalesAt, address(p_.v_scales, p_.v_scale_strides, ahead_),
+                                        present);
+    }
+  }
+
+  __device__ void copy_rows(char* stage, int pass, const char* k, const char* v, bool present) const {
+    const int row = first_row() + pass + lane_row();
+    copy_row<typename Tile::Keys, Tile::kKeyFeatures>(stage, row, k, p_.k_features, present);
+    if constexpr (!Tile::kValuesInKeys)
+      copy_row<typename Tile::Values, Tile::kValueFeatures>(stage + Tile::kValuesAt, row, v, p_.v_features, present);
   }
 
   template <class Layout, int Features>
@@ -138,11 +160,13 @@ class KeyLoader {
     }
   }
 
+  // Of the key that the lane looked up. Lanes that share a key share out its groups.
   template <int Features>
-  static __device__ void copy_scales(char* scales, int row, const char* from, bool present) {
+  static __device__ void copy_scales(char* scales, const char* from, bool present) {
+    const int row = first_row() + threadIdx.x % kWarpRows;
 #pragma unroll
-    for (int first = 0; first < Tile::scale_groups(Features); first += kRowLanes) {
-      const int group = first + threadIdx.x % kRowLanes;
+    for (int first = 0; first < Tile::scale_groups(Features); first += 32 / kWarpRows) {
+      const int group = first + threadIdx.x % 32 / kWarpRows;
       if (group >= Tile::scale_groups(Features)) break;
       copy_or_zero<4>(scales + group * Tile::kGroupBytes + 4 * row, from + 4 * group, present);
     }

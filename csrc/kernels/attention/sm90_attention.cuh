@@ -52,7 +52,7 @@ struct AttentionMaps {
   const TensorMap &q, &k, &v;
 };
 
-// One warp. Where tiles differ it takes the next from a counter, so that blocks that drew short ones do more.
+// One warp. It takes the next tile from a counter, so that blocks that drew short ones do more.
 template <class Tile>
 class Producer {
  public:
@@ -61,7 +61,7 @@ class Producer {
   __device__ void run(const AttentionMaps& maps) {
     int turn = 0;
     for (unsigned tile = blockIdx.x, drawn; tile < p_.tiles; tile = __shfl_sync(~0u, drawn, 0)) {
-      drawn = gridDim.x + (p_.counter && threadIdx.x == 0 ? atomicAdd(p_.counter, 1) : tile);
+      drawn = p_.counter && threadIdx.x == 0 ? gridDim.x + atomicAdd(p_.counter, 1) : p_.tiles;
       Work found = locate(p_, tile, Tile::kKeys);
       if (found.tokens <= 0) continue;
       found.blocks = max(found.blocks, 1);  // a tile that sees no key multiplies one masked block, and stores zeros

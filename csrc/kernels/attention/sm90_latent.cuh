@@ -25,9 +25,6 @@ struct WarpProducts<Tile> : ProductTypes<Tile> {
   static __device__ void multiply_keys(const char* queries, const char* stage, typename Types::Scores& scores) {
     start_keys<T>(*reinterpret_cast<const TmaTile<Tile::kRows, Tile::kKeyFeatures>*>(queries), 0,
                   *reinterpret_cast<const TmaTile<Tile::kKeys, Tile::kKeyFeatures>*>(stage), scores[0]);
-  }
-
-  static __device__ void await_scores(typename Types::Scores& scores) {
     cute::warpgroup_wait<0>();
     pin(scores);
   }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/work.cuh"
+#include "common/warp.cuh"
 
 namespace dq {
 
@@ -31,13 +32,7 @@ __device__ inline Split balanced_split(const Attention& p, int slot, int block_k
     const int blocks = visible_blocks(p, first_request + lane, block_keys);
     const int share = max(min(min(int(blocks * parts_per_block), blocks), p.most_splits), 1);
     const int count = first_request + lane < p.batch ? share : 0;
-    int end = count;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(~0u, end, distance);
-      if (lane >= distance) end += before;
-    }
-    end += taken;
+    const int end = taken + warp_prefix_sum(count) + count;
     if (const unsigned past = __ballot_sync(~0u, end > slot)) {
       const int owner = __ffs(past) - 1;
       return {first_request + owner, slot - __shfl_sync(~0u, end - count, owner), __shfl_sync(~0u, count, owner), slot};

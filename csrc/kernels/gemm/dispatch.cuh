@@ -2,6 +2,7 @@
 // A pair is one token's choice of one expert. The host learns nothing of the routing, so a CUDA graph can replay it.
 #pragma once
 
+#include "common/warp.cuh"
 #include "gemm/gather.cuh"
 #include "gemm/problem.cuh"
 
@@ -16,8 +17,8 @@ struct Dispatch {
   int64_t x_stride;
   int in_features, out_vectors, pairs, top_k, experts, tile_tokens, max_routes, wide_choices;
 
+  // Or -1, if it names none.
   __device__ int expert_of(int pair) const {
-    if (pair >= pairs) return -1;
     const int64_t expert =
         wide_choices ? static_cast<const int64_t*>(choices)[pair] : static_cast<const int*>(choices)[pair];
     return expert >= 0 && expert < experts ? expert : -1;
@@ -26,71 +27,67 @@ struct Dispatch {
 
 constexpr int kDispatchThreads = 512;
 
-// By one warp, with several loads in flight.
+// By one warp. The usual, aligned row has no branch between its loads, so they are all in flight at once.
 __device__ inline void copy_row(const uint16_t* from, int length, uint4* to, int vectors) {
   constexpr int kInFlight = 8;
-  for (int first = threadIdx.x % 32; first < vectors; first += 32 * kInFlight) {
+  const int lane = threadIdx.x % 32, whole = reinterpret_cast<uint64_t>(from) % 16 ? 0 : length / 8;
+  for (int first = lane; first < whole; first += 32 * kInFlight) {
     uint4 values[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) values[i] = load_padded(from, length, first + 32 * i);
+    for (int i = 0; i < kInFlight; ++i)
+      values[i] = reinterpret_cast<const uint4*>(from)[min(first + 32 * i, whole - 1)];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + 32 * i < vectors) to[first + 32 * i] = values[i];
+      if (first + 32 * i < whole) to[first + 32 * i] = values[i];
     }
   }
+  for (int vector = whole + lane; vector < vectors; vector += 32) to[vector] = load_padded(from, length, vector);
 }
 
-// Blocks along x are experts; the warps of those along y share the expert's rows. Every block counts all the pairs
-// for itself, which is quicker than a second launch.
+// By one warp: adds each expert's first row to next_rows, and in the first block lists the tiles that have tokens.
+__device__ inline void lay_out_experts(const Dispatch& p, const int* counts, int* next_rows) {
+  const int lane = threadIdx.x % 32;
+  int rows = 0, routes = 0;
+  for (int expert = lane; expert - lane < p.experts; expert += 32) {
+    const int count = expert < p.experts ? counts[expert] : 0, tiles = ceil_div(count, p.tile_tokens);
+    const int first_row = rows + warp_prefix_sum(count), first_route = routes + warp_prefix_sum(tiles);
+    if (count > 0) next_rows[expert] += first_row;
+    for (int i = 0; blockIdx.x == 0 && i < tiles; ++i) {
+      const int done = i * p.tile_tokens;
+      p.routes[first_route + i] = {expert, first_row + done, min(count - done, p.tile_tokens)};
+    }
+    rows = __shfl_sync(~0u, first_row + count, 31);
+    routes = __shfl_sync(~0u, first_route + tiles, 31);
+  }
+  for (int i = routes + lane; blockIdx.x == 0 && i < p.max_routes; i += 32) p.routes[i] = {};
+}
+
+// A block copies the rows of one run of pairs. It counts all the pairs for itself, which is quicker than a second
+// launch. The order of an expert's rows within a run varies, but no result depends on a row's place.
 __global__ void __launch_bounds__(kDispatchThreads) dispatch(const __grid_constant__ Dispatch p) {
   extern __shared__ int counts[];
-  const int expert = blockIdx.x, lane = threadIdx.x % 32;
+  int* next_rows = counts + p.experts;
+  const int run = ceil_div(p.pairs, gridDim.x), first = blockIdx.x * run, end = min(first + run, p.pairs);
   admit_next_kernel();
-  for (int i = threadIdx.x; i < p.experts; i += kDispatchThreads) counts[i] = 0;
+  for (int i = threadIdx.x; i < 2 * p.experts; i += kDispatchThreads) counts[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
   for (int pair = threadIdx.x; pair < p.pairs; pair += kDispatchThreads) {
-    const int chosen = p.expert_of(pair);
-    if (chosen >= 0) atomicAdd(counts + chosen, 1);
-    else if (expert == 0 && blockIdx.y == 0) p.places[pair] = -1;
+    const int expert = p.expert_of(pair);
+    if (expert >= 0) atomicAdd(counts + expert, 1);
+    if (expert >= 0 && pair < first) atomicAdd(next_rows + expert, 1);
   }
   __syncthreads();
+  if (threadIdx.x < 32) lay_out_experts(p, counts, next_rows);
+  __syncthreads();
 
-  int first_row = 0, first_route = 0;
-  for (int i = lane; i < expert; i += 32) {
-    first_row += counts[i];
-    first_route += ceil_div(counts[i], p.tile_tokens);
-  }
-  first_row = __reduce_add_sync(~0u, first_row);
-  first_route = __reduce_add_sync(~0u, first_route);
-  const int count = counts[expert];
-  if (blockIdx.y == 0) {
-    const int routes = expert == p.experts - 1 ? p.max_routes - first_route : ceil_div(count, p.tile_tokens);
-    for (int i = threadIdx.x; i < routes; i += kDispatchThreads) {
-      const int done = min(int64_t(i) * p.tile_tokens, int64_t(count));
-      p.routes[first_route + i] = {expert, first_row + done, min(count - done, p.tile_tokens)};
-    }
-  }
-
-  // Each warp finds its own rows: the expert's pairs number `wanted`, `wanted + warps` and so on.
-  const int warps = gridDim.y * kDispatchThreads / 32;
-  int wanted = (blockIdx.y * kDispatchThreads + threadIdx.x) / 32;
-  constexpr int kAtOnce = 8;  // runs of 32 pairs that are loaded together
-  for (int first = 0, seen = 0; wanted < count; first += 32 * kAtOnce) {
-    unsigned chose = 0;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) chose |= (p.expert_of(first + 32 * i + lane) == expert) << i;
-#pragma unroll 1
-    for (int i = 0; i < kAtOnce && wanted < count; ++i) {
-      const unsigned matches = __ballot_sync(~0u, chose >> i & 1);
-      for (; wanted < seen + __popc(matches); wanted += warps) {
-        const int pair = first + 32 * i + __fns(matches, 0, wanted - seen + 1);
-        const int64_t place = first_row + wanted;
-        if (lane == 0) p.places[pair] = place;
-        copy_row(p.x + pair / p.top_k * p.x_stride, p.in_features, p.sorted_x + place * p.out_vectors, p.out_vectors);
-      }
-      seen += __popc(matches);
-    }
+  for (int pair = first + threadIdx.x / 32; pair < end; pair += kDispatchThreads / 32) {
+    const int expert = p.expert_of(pair);
+    int64_t place = -1;
+    if (threadIdx.x % 32 == 0) p.places[pair] = place = expert < 0 ? -1 : atomicAdd(next_rows + expert, 1);
+    place = __shfl_sync(~0u, place, 0);
+    if (expert >= 0)
+      copy_row(p.x + pair / p.top_k * p.x_stride, p.in_features, p.sorted_x + place * p.out_vectors, p.out_vectors);
   }
 }
 

@@ -74,7 +74,8 @@ class PersistentBlock {
     }
     wait_for_previous_kernel();
     admit_next_kernel();
-    for (RingCursor cursor; !schedule.done();) {
+    RingCursor cursor;
+    while (!schedule.done()) {
       const Piece piece = schedule.next();
       const TileWeights<F, Stage> weights(p_, work_of(piece));
 #pragma unroll 1
@@ -97,6 +98,10 @@ class PersistentBlock {
         }
       }
     }
+    // The other block's last arrivals must land before this one exits.
+#pragma unroll 1
+    for (int i = 0; i < p_.stages; ++i, cursor.advance(p_.stages))
+      Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
   }
 
   // One thread: lends the group's buffer, holding the residual if there is one, and stores what comes back in it.
@@ -187,6 +192,7 @@ class PersistentBlock {
         pairs[j] = bit_cast<uint32_t>(narrow<T>(value(index, residuals.x), value(index + 1, residuals.y)));
       }
       cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], row);
+      if (Tile::kActivation == Activation::kSilu) __syncwarp();  // or ptxas starts so many at once that it spills
     }
   }
 

@@ -47,12 +47,18 @@ class StreamBlock {
     __syncthreads();
   }
 
+  // For the experts' second GEMM. The first has waited for the routes, so L2 has them; they aim only a prefetch.
+  __device__ void prefetch_expert(unsigned tile) const {
+    const auto route = bit_cast<Route>(__ldcg(reinterpret_cast<const int4*>(p_.routes) + tile / p_.channel_tiles));
+    if (route.tokens > 0) prefetch({p_, Work{int(tile % p_.channel_tiles), route.expert}});
+  }
+
   // By one thread, whose addresses then stay in the uniform registers that bulk copies take them from.
   __device__ void produce(const Work& work, const TensorMap& x) const {
     const TileWeights<F, Stage> weights(p_, work);
     const int end = steps_.first + steps_.count;
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&x));
-    weights.prefetch(steps_.first, min(steps_.first + p_.prefetch_steps, end), *stages_);
+    if (!p_.routes) prefetch(weights);
     const uint64_t policy = p_.evict_weights ? kEvictFirst : kEvictNormal;
     wait_for_previous_kernel();
 
@@ -88,7 +94,9 @@ class StreamBlock {
     for (int i = 0; i < Tile::kPanels; ++i) {
       partials_.store(group_k, 0, (panel + i) * 4 + threadIdx.x / 32 % 4, mma.sums[i], mma.final_factors(i));
     }
-    synchronize();
+    __syncwarp();
+    if (p_.splits > 1) cluster_sync_shared();
+    else cutlass::arch::NamedBarrier::sync(Tile::kConsumers, 0);
     constexpr int kBatch = write_batch(Tile::kTokens, Tile::kRows, Tile::kConsumers);
     writer.template write<kBatch>(split_, p_.splits, [&](int token, int row) {
       if (p_.splits == 1) return partials_.sum(token, row);
@@ -100,14 +108,11 @@ class StreamBlock {
     });
   }
 
-  // Every thread: the partial sums are complete after this.
-  __device__ void synchronize() const {
-    __syncwarp();
-    if (p_.splits > 1) cluster_sync_shared();
-    else cutlass::arch::NamedBarrier::sync(Tile::kThreads, 1);
+ private:
+  __device__ void prefetch(const TileWeights<F, Stage>& weights) const {
+    weights.prefetch(steps_.first, steps_.first + min(p_.prefetch_steps, steps_.count), *stages_);
   }
 
- private:
   const Problem& p_;
   Stage* const stages_;
   Partials& partials_;
@@ -125,17 +130,18 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   extern __shared__ __align__(1024) char shared[];
   const StreamBlock<Tile> block(p, shared);
   block.init_barriers();
-  // Experts are given no prefetch steps, so their routes are read after the wait.
-  if (p.routes && !p.prefetch_steps) wait_for_previous_kernel();
+  if (p.routes && p.prefetch_steps && threadIdx.x == 0) block.prefetch_expert(blockIdx.x / p.splits);
+  if (p.routes) wait_for_previous_kernel();
   const Work work = locate(p, blockIdx.x / p.splits, Tile::kTokens);
-  if (work.tokens == 0) return wait_for_previous_kernel();
+  if (work.tokens == 0) return;
 
   const int warp = warp_index();
   if (warp < Tile::kConsumers / 32) {
     block.consume(work, warp / 4);
   } else {
     if (cute::elect_one_sync()) block.produce(work, x);
-    block.synchronize();
+    __syncwarp();
+    if (p.splits > 1) cluster_sync_shared();  // every thread of the cluster takes part
   }
   if (p.splits > 1) leave_cluster();
 }
