@@ -75,26 +75,22 @@ class StripScores {
   __device__ void mask(const Attention& p, float (&scores)[Count], int first_key) const {
     const int key = first_key + first_key_of_lane();
     // A bit for each of a row's scores, set for the keys before `end`. Testing bits is cheaper than comparing twice.
-    constexpr int kWordKeys = 128, kWords = ceil_div(Count * 2, kWordKeys);
+    static_assert(Count / 2 <= 32);
     const auto before = [](int end) {
       end = max(end, 0);
       return __funnelshift_lc(~0u, 0, end / 8 * 2 + min(end % 8, 2));
     };
-    uint32_t seen[2][kWords];
+    uint32_t seen[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       int position = positions_[i];
       asm volatile("" : "+r"(position));  // or the bounds are computed before the main loop, and held in its registers
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        seen[i][word] = before(min(position, keys_ - 1 - p.right) + p.right + 1 - key - word * kWordKeys);
-        if (position > p.left) seen[i][word] &= ~before(position - p.left - key - word * kWordKeys);
-      }
+      seen[i] = before(min(position, keys_ - 1 - p.right) + p.right + 1 - key);
+      if (position > p.left) seen[i] &= ~before(position - p.left - key);
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const int bit = i / 4 * 2 + i % 2;
-      if (!(seen[row_of(i)][bit / 32] >> bit % 32 & 1)) scores[i] = -kInfinity;
+      if (!(seen[row_of(i)] >> (i / 4 * 2 + i % 2) & 1)) scores[i] = -kInfinity;
     }
   }
 
