@@ -1,5 +1,6 @@
 """Runs a checked call on its device's backend, which is spared empty work and unaligned tensors."""
 
+import math
 import os
 
 import torch
@@ -56,7 +57,7 @@ def align(queries: Queries, keys: Keys, append: Append | None) -> tuple[Queries,
             name = "v_cache" if _is_addressable(keys.k) else "k_cache"
             raise ValueError(
                 f"to be appended to, {name} must have a last stride of 1, and its address and other strides must be "
-                f"multiples of {ALIGNMENT} bytes"
+                f"multiples of {ALIGNMENT} bytes; those of int4 scales must be as aligned as a contiguous tensor's"
             )
         keys = keys._replace(k=_addressable(keys.k), v=_addressable(keys.v))
     if append is not None:
@@ -67,14 +68,17 @@ def align(queries: Queries, keys: Keys, append: Append | None) -> tuple[Queries,
     return queries, keys, append
 
 
-def _is_aligned(tensor: Tensor) -> bool:
+def _is_aligned(tensor: Tensor, alignment: int = ALIGNMENT) -> bool:
     outer, inner, head, feature = tensor.stride()
-    return feature == 1 and (tensor.data_ptr() | (outer | inner | head) * tensor.itemsize) % ALIGNMENT == 0
+    return feature == 1 and (tensor.data_ptr() | (outer | inner | head) * tensor.itemsize) % alignment == 0
 
 
 def _is_addressable(store: Store) -> bool:
     data, scales, _ = store
-    return _is_aligned(data) and (scales is None or scales.stride(3) == 1 or scales.shape[3] == 1)
+    if scales is None:
+        return _is_aligned(data)
+    groups = scales.shape[3]  # a key's scales are copied in the widest pieces that divide them
+    return _is_aligned(data) and (groups == 1 or _is_aligned(scales, math.gcd(groups * scales.itemsize, ALIGNMENT)))
 
 
 def _addressable(store: Store) -> Store:

@@ -77,7 +77,7 @@ def _attention(shape: Shape, plan: Plan, layout: Layout, new: NewRows, prefetch:
         *(layout.q_inner, layout.outer, layout.inner, layout.capacity),
         *(shape.max_keys, layout.appended, layout.packed_keys, shape.left, shape.right),
         *(layout.scale, layout.softcap, layout.dropout, *probabilities_shape(shape), *new[2:]),
-        *(plan.pack, plan.tile.rows // plan.pack, plan.token_tiles, plan.section, plan.tiles),
+        *(plan.pack, plan.tile.rows // plan.pack, plan.token_tiles, plan.mixed, plan.tiles),
         *(plan.most_splits, plan.split_target, layout.keep_parts, plan.cluster > 1, *prefetch),
     )
 

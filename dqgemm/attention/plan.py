@@ -23,9 +23,8 @@ MOST_BALANCED = 512  # requests; every block reads all their lengths
 MOST_CLUSTER_SPLITS = 8
 SHORT_STEPS = 32  # blocks of keys: with so few for each split, balancing and a merging launch cost more than they gain
 IDLE_STEPS = 4  # likewise, where a cluster's splits leave most of the GPU idle
-BALANCING_WAVES = 3
+BALANCING_WAVES = 3  # of tiles that differ in length, for the short ones to even out the end
 OPEN = 1 << 30  # a side of the window that has no limit
-L2_SHARE = 0.6  # of L2 that keys and values may count on
 
 
 class Shape(NamedTuple):
@@ -49,7 +48,7 @@ class Plan(NamedTuple):
     tile: Tile
     pack: int  # heads that share a tile
     token_tiles: int
-    section: int
+    mixed: int  # the last heads, whose tiles are taken in turn
     tiles: int
     most_splits: int = 1
     split_target: int = 0  # parts that the requests share out by length; 0 where the counts are fixed
@@ -103,13 +102,9 @@ def plan_with(tile: Tile, shape: Shape, device: Device) -> Plan:
     packs = [pack for pack in range(1, min(shape.group, tile.rows) + 1) if shape.group % pack == 0]
     pack = min(packs, key=lambda pack: token_tiles(pack) / pack)
     units = shape.heads // pack * (1 if shape.packed_queries else shape.batch)
-    variant = shape.variant
-    kv_bytes = max(shape.max_keys, 1) * (variant.key_features + variant.value_features) * variant.bits // 8
-    section = max(1, int(L2_SHARE * device.l2_bytes / kv_bytes)) * shape.group // pack
-    if shape.right != OPEN:  # tiles differ in length, and only enough short ones can even out the end
-        section = max(section, ceil_div(BALANCING_WAVES * device.sm_count, token_tiles(pack)))
-    section = ceil_div(units, max(1, units // section))
-    return Plan(variant, tile, pack, token_tiles(pack), section, units * token_tiles(pack))
+    uneven = shape.right != OPEN
+    mixed = min(units, ceil_div(BALANCING_WAVES * device.sm_count, token_tiles(pack))) if uneven else 1
+    return Plan(shape.variant, tile, pack, token_tiles(pack), mixed, units * token_tiles(pack))
 
 
 def _hopper_cost(plan: Plan, shape: Shape, device: Device) -> float:

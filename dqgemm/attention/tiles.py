@@ -46,10 +46,11 @@ class MultistageTile(NamedTuple):
     stages: int = 2
     resident: int = 1  # blocks that an SM is sure to have registers for
     wgmma: bool = False
+    half: bool = False  # only the first 8 rows are used
 
     @property
     def rows(self) -> int:
-        return 16 * self.strips * self.warps_q
+        return 8 if self.half else 16 * self.strips * self.warps_q
 
     @property
     def keys(self) -> int:
@@ -72,13 +73,13 @@ class MultistageTile(NamedTuple):
     def shared_bytes(self, variant: Variant) -> int:
         def rows_and_scales(features: int) -> int:
             groups = {16: 0, 8: 1, 4: features // INT4_GROUP}[variant.bits]
-            return self.keys * ceil_div(features * variant.bits // 8, 64) * 64 + groups * (4 * self.keys + 32)
+            return self.keys * ceil_div(features * variant.bits // 8, 64) * 64 + groups * 4 * self.keys
 
         stage = rows_and_scales(variant.key_features)
         stage += 0 if variant.values_in_keys else rows_and_scales(variant.value_features)
-        exchange = 2 * self.threads * self.warp_keys if self.warps_f > 1 and not self.wgmma else 0
+        exchange = 128 * (self.keys + 16) if self.wgmma else 2 * self.threads * self.warp_keys * (self.warps_f > 1)
         return (
-            2 * self.rows * variant.key_features
+            2 * (self.rows << self.half) * variant.key_features
             + self.stages * ceil_div(stage, 128) * 128
             + exchange
             + ASSIGNMENT_BYTES
@@ -142,6 +143,6 @@ def decode_tiles(variant: Variant, rows: int, hopper: bool) -> list[MultistageTi
         return [*many, MultistageTile(1, 32, 1, warps_f=4, resident=2), MultistageTile(1, 16, 1, warps_f=4)]
     row_bytes = variant.key_features * variant.bits // 8
     keys, deepest = 32 if row_bytes <= 128 else 16, 4 if row_bytes <= 64 else 3
-    return [
-        MultistageTile(1, keys, 1, warps, 1, stages, resident=2) for warps, stages in [(4, deepest), (4, 2), (2, 2)]
-    ]
+    half = variant.bits < 16 and rows <= 8  # with codes, arithmetic is nearly the limit
+    shapes = [(4, deepest), (4, 2), (2, 2)]
+    return [MultistageTile(1, keys, 1, warps, 1, stages, resident=2, half=half) for warps, stages in shapes]

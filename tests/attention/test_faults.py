@@ -1,9 +1,13 @@
 """Faults that users have reported in other attention libraries."""
 
+import dataclasses
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from dqgemm.attention import (
+    QuantizedKV,
     decode_attention,
     flash_attn_func,
     flash_attn_varlen_func,
@@ -113,3 +117,16 @@ def test_more_requests_than_a_grid_has_rows(family):
         assert_batch_attends(out[sample], q[sample], k[sample], v[sample])
     q = q.expand(-1, 70, -1, -1).contiguous()
     assert_batch_attends(flash_attn_func(q, k, v)[sample], q[sample], k[sample], v[sample])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", ["codes", "scales"])
+def test_a_cache_that_is_not_aligned(part):
+    """It is read through a copy, which an append would go to and be lost."""
+    q, new, lengths = randn(2, 1, 4, 128, device="cuda"), randn(2, 1, 2, 128, device="cuda"), int32([70, 9], "cuda")
+    cache = QuantizedKV.from_float(randn(2, 100, 2, 128, device="cuda"), bits=4)
+    shifted = dataclasses.replace(cache, **{part: F.pad(getattr(cache, part), (1, 0))[..., 1:]})
+    expected = flash_attn_with_kvcache(q, cache, cache, cache_seqlens=lengths)
+    assert torch.equal(flash_attn_with_kvcache(q, shifted, shifted, cache_seqlens=lengths), expected)
+    with pytest.raises(ValueError, match="to be appended to, v_cache"):
+        flash_attn_with_kvcache(q, cache, shifted, new, new, cache_seqlens=lengths)

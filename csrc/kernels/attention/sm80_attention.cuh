@@ -27,16 +27,15 @@ class WarpAttention {
     for (int i = 0; i < Tile::kStrips; ++i) strips_[i].start(p, work, strip(i));
   }
 
-  // `load_ahead` takes long to issue. Of two warpgroups, each does that while the other has the tensor cores.
+  static __device__ void publish_stage() {}
+
   template <class Load>
   __device__ void attend(const char* stage, int block, Load load_ahead) {
-    const bool loads_first = !Tile::kWgmma || Tile::warp_f() > 0;
-    if (loads_first) load_ahead();
+    load_ahead();
     const int first_key = block * Tile::kKeys + Tile::warp_k() * Tile::kWarpKeys;
     Scores scores = {};
     Products::multiply_keys(shared_, stage, scores);
-    if (!loads_first) load_ahead();
-    if constexpr (Tile::kExchangesScores) add_other_features(scores[0]);
+    if constexpr (Tile::kWarpsF > 1) add_other_features(scores[0]);
     for_each_strip([&](int i) { strips_[i].adjust(p_, scores[i], first_key); });
     if (!unmasked_.contains(first_key, Tile::kWarpKeys)) {
       for_each_strip([&](int i) {
@@ -47,16 +46,15 @@ class WarpAttention {
     if constexpr (Tile::kMode == Mode::kProbabilities) {
       for_each_strip([&](int i) { store_probabilities(i, scores[i], first_key); });
     } else {
+      if constexpr (Tile::kHalf) clear_second_rows(scores[0]);
       float corrections[Tile::kStrips][2];
-      bool moved = false;
       for_each_strip([&](int i) {
         softmax_[i].update(scores[i], strips_[i].to_log2(p_), corrections[i]);
-        moved |= corrections[i][0] != 1 || corrections[i][1] != 1;
         if constexpr (Tile::kMode == Mode::kDropout)
           strips_[i].for_each_dropped(p_, scores[i], first_key, [](float& x) { x = 0; });
       });
-      if (!Tile::kSplits || __any_sync(~0u, moved))
-        for_each_strip([&](int i) { scale_rows(outputs_[i], corrections[i]); });
+      if constexpr (Tile::kSplits) scale_rows_if_moved(outputs_[0], corrections[0]);
+      else for_each_strip([&](int i) { scale_rows(outputs_[i], corrections[i]); });
       Products::multiply_values(scores, stage, outputs_);
     }
   }
@@ -113,6 +111,13 @@ class WarpAttention {
   static __device__ void for_each_strip(Visit visit) {
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) visit(i);
+  }
+
+  // The compiler then drops all that led to them.
+  template <int Count>
+  static __device__ void clear_second_rows(float (&scores)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) scores[i] = row_of(i) ? 0.f : scores[i];
   }
 
   // Every warp adds the partial scores in the same order, so all agree on the probabilities.
@@ -203,7 +208,7 @@ __device__ void attend_to_all_blocks(const Attention& p, const Work& work, const
 #pragma unroll 1
   for (int i = 0, slot = 0, previous = Tile::kStages - 1; i < work.blocks; ++i) {
     cute::cp_async_wait<Tile::kStages - 2>();
-    WarpProducts<Tile>::publish_stage();
+    warp.publish_stage();
     // A warp that reads only the keys it loaded waits for the others just once, for the queries.
     if (Tile::kWarpsK == Tile::kWarps && i > 0) __syncwarp();
     else __syncthreads();

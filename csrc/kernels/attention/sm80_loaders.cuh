@@ -79,7 +79,7 @@ __device__ void prefetch_keys(const Attention& p, const Work& work) {
 template <class Tile>
 class KeyLoader {
   static constexpr int kRowLanes = Tile::Keys::kAtomVectors, kRowsAtOnce = 32 / kRowLanes;
-  static constexpr int kWarpRows = cute::max(Tile::kKeys / Tile::kWarps, kRowsAtOnce);
+  static constexpr int kWarpRows = cute::max(Tile::kKeys / Tile::kLoadingWarps, kRowsAtOnce);
   static_assert(kWarpRows <= 32 && kWarpRows % kRowsAtOnce == 0);
 
  public:
@@ -156,20 +156,21 @@ class KeyLoader {
       if (kVectors % kRowLanes && vector >= kVectors) break;
       // Only the last 64 features can be padding.
       const bool real = Tile::kQuantized || (first + kRowLanes) * 8 <= Features - 64 || vector * kPerVector < features;
-      copy_or_zero(tile + Layout::offset(row, vector), from + vector * 16, present && real);
+      // A decode reads a row once, unless it shares its cache line with another head's.
+      constexpr bool kOnce = Tile::kSplits && kVectors * 16 % kRowBytes == 0;
+      (kOnce ? stream_or_zero : copy_or_zero<>)(tile + Layout::offset(row, vector), from + vector * 16,
+                                                present && real);
     }
   }
 
-  // Of the key that the lane looked up. Lanes that share a key share out its groups.
+  // Of the key that the lane looked up. A copy costs a cycle for each cache line, so each is as wide as can be.
   template <int Features>
   static __device__ void copy_scales(char* scales, const char* from, bool present) {
-    const int row = first_row() + threadIdx.x % kWarpRows;
+    constexpr int kBytes = Tile::scale_groups(Features) * sizeof(float), kWidth = cute::gcd(kBytes, 16);
+    if (threadIdx.x % 32 >= kWarpRows) return;
 #pragma unroll
-    for (int first = 0; first < Tile::scale_groups(Features); first += 32 / kWarpRows) {
-      const int group = first + threadIdx.x % 32 / kWarpRows;
-      if (group >= Tile::scale_groups(Features)) break;
-      copy_or_zero<4>(scales + group * Tile::kGroupBytes + 4 * row, from + 4 * group, present);
-    }
+    for (int at = 0; at < kBytes; at += kWidth)
+      copy_or_zero<kWidth>(scales + (first_row() + threadIdx.x % 32) * kBytes + at, from + at, present);
   }
 
   const Attention& p_;

@@ -12,23 +12,15 @@
 namespace dq {
 
 template <class Tile>
-struct ProductTypes {
+struct WarpProducts {
+  using T = typename Tile::T;
   static constexpr int kValueFeatures = Tile::kValueFeatures / Tile::kWarpsF;
-  using Scores = float[Tile::kStrips][Tile::kWarpKeys / 2];
-  using Outputs = float[Tile::kStrips][kValueFeatures / 2];
+  static constexpr int kStrips = Tile::kStrips, kSpread = Tile::kSpread, kKeySteps = Tile::kWarpKeys / 16;
+  using Scores = float[kStrips][Tile::kWarpKeys / 2];
+  using Outputs = float[kStrips][kValueFeatures / 2];
 
   // Lifts probability x scale as far out of float16's subnormals as any float16 value's scale allows.
-  static constexpr float kValueGain = !Tile::kQuantized ? 1.f : Tile::kBits == 8 ? 64.f : 4.f;
-};
-
-template <class Tile>
-struct WarpProducts : ProductTypes<Tile> {
-  using T = typename Tile::T;
-  using typename ProductTypes<Tile>::Scores, typename ProductTypes<Tile>::Outputs;
-  using ProductTypes<Tile>::kValueFeatures, ProductTypes<Tile>::kValueGain;
-  static constexpr int kStrips = Tile::kStrips, kSpread = Tile::kSpread, kKeySteps = Tile::kWarpKeys / 16;
-
-  static __device__ void publish_stage() {}
+  static constexpr float kValueGain = !Tile::kQuantized || !kIsF16<T> ? 1.f : Tile::kBits == 8 ? 64.f : 4.f;
 
   static __device__ void multiply_keys(const char* queries, const char* stage, Scores& scores)
     requires(!Tile::kQuantized)
@@ -101,7 +93,7 @@ struct WarpProducts : ProductTypes<Tile> {
 #pragma unroll
       for (int i = 0; i < kStrips * 8 * kKeySteps; ++i) {
         const int strip = i % kStrips, index = i / kStrips;
-        const float2 scales = scales_of(stage + Tile::kKeyScalesAt, vector * kGroups / kVectors, index / 4);
+        const float2 scales = scales_of<kGroups>(stage + Tile::kKeyScalesAt, vector * kGroups / kVectors, index / 4);
         float& sum = sums[strip][index / 4][index % 4];
         scores[strip][index] = fmaf(sum, index % 2 ? scales.y : scales.x, scores[strip][index]);
         sum = 0;
@@ -122,10 +114,11 @@ struct WarpProducts : ProductTypes<Tile> {
 #pragma unroll
         for (int i = 0; i < 4 * kStrips; ++i) {
           if (vector % (kVectors / kGroups)) break;
-          const float2 scales = scales_of(stage + Tile::kValueScalesAt, vector * kGroups / kVectors, 2 * j + i % 4 / 2);
+          const float2 scales =
+              scales_of<kGroups>(stage + Tile::kValueScalesAt, vector * kGroups / kVectors, 2 * j + i % 4 / 2);
           const float* pair = probabilities[i / 4] + 8 * j + i % 4 * 2;
-          operands[i / 4][i % 4] =
-              bit_cast<uint32_t>(narrow<T>(pair[0] * kValueGain * scales.x, pair[1] * kValueGain * scales.y));
+          const Pair<T> scaled = narrow<T>(pair[0] * kValueGain * scales.x, pair[1] * kValueGain * scales.y);
+          operands[i / 4][i % 4] = Tile::kHalf && i % 2 ? 0 : bit_cast<uint32_t>(scaled);
         }
 #pragma unroll
         for (int i = 0; i < kSpread; ++i) {
@@ -162,9 +155,13 @@ struct WarpProducts : ProductTypes<Tile> {
   }
 
   // Of the lane's two keys among the 8 that `block` counts.
+  template <int Groups>
   static __device__ float2 scales_of(const char* scales, int group, int block) {
-    return reinterpret_cast<const float2*>(scales +
-                                           group * Tile::kGroupBytes)[(first_key() + 8 * block) / 2 + lane() % 4];
+    struct alignas(Groups % 2 ? 8 : 16) TwoKeys {
+      float first[Groups], second[Groups];
+    };
+    const TwoKeys& keys = reinterpret_cast<const TwoKeys*>(scales)[(first_key() + 8 * block) / 2 + lane() % 4];
+    return {keys.first[group], keys.second[group]};
   }
 
   static __device__ uint32_t unpack(uint32_t word, int pair) {

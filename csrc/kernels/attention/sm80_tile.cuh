@@ -20,7 +20,7 @@ struct Variant {
 
 // Warps divide a tile over queries (prefill), over keys (decode), or over features (heads too wide for one warp).
 template <class Variant, int Strips, int WarpKeys, int WarpsQ, int WarpsK, int WarpsF, int Stages, int Resident,
-          bool Wgmma>
+          bool Wgmma, bool Half>
 struct AttentionTile : Variant {
   using V = Variant;
   static_assert(WarpsF == 1 || (WarpsK == 1 && Strips == 1 && !V::kQuantized));
@@ -29,24 +29,26 @@ struct AttentionTile : Variant {
   static constexpr int kWarps = WarpsQ * WarpsK * WarpsF, kThreads = 32 * kWarps, kStages = Stages,
                        kResident = Resident;
   static constexpr int kRows = 16 * Strips * WarpsQ, kKeys = WarpKeys * WarpsK;
-  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma, kExchangesScores = WarpsF > 1 && !Wgmma;
+  static constexpr int kLoadingWarps = Wgmma ? 4 : kWarps;
+  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma;
+  static constexpr bool kHalf = Half;             // only the first 8 rows are used, so the others need no arithmetic
   static constexpr bool kWholeStep = WarpsK > 1;  // it can also append before, and merge after
 
   using Queries = AtomTile<kRows, 2 * V::kKeyFeatures>;
   using Keys = AtomTile<kKeys, V::kKeyFeatures * V::kBits / 8>;
   using Values = cute::conditional_t<V::kValuesInKeys, Keys, AtomTile<kKeys, V::kValueFeatures * V::kBits / 8>>;
 
-  // A stage is keys, values unless they lie in the keys, and for codes the scales of both as [group][key].
+  // A stage is keys, values unless they lie in the keys, and for codes the scales of both as [key][group].
   static constexpr int kValuesAt = V::kValuesInKeys ? 0 : Keys::kBytes, kKeyScalesAt = kValuesAt + Values::kBytes;
-  static constexpr int kGroupBytes = V::kQuantized ? kKeys * sizeof(float) + 32 : 0;  // padded, for the copies' banks
+  static constexpr int kGroupBytes = V::kQuantized ? kKeys * sizeof(float) : 0;
   static constexpr int kValueScalesAt = kKeyScalesAt + V::scale_groups(V::kKeyFeatures) * kGroupBytes;
   static constexpr int kStageBytes =
       ceil_div(kValueScalesAt + V::scale_groups(V::kValueFeatures) * kGroupBytes, kRowBytes) * kRowBytes;
 
-  static constexpr int kExchangeAt = Queries::kBytes + Stages * kStageBytes;  // partial scores, if features are divided
-  static constexpr int kAssignmentBytes = 128;
-  static constexpr int kSharedBytes =
-      kExchangeAt + kAssignmentBytes + (kExchangesScores ? kWarps * 16 * WarpKeys * sizeof(float) : 0);
+  // Warps that divide the features exchange partial scores, or with wgmma 16-bit probabilities and a softmax's state.
+  static constexpr int kExchangeAt = Queries::kBytes + Stages * kStageBytes;
+  static constexpr int kExchangeBytes = Wgmma ? 128 * (WarpKeys + 16) : WarpsF > 1 ? kThreads * 2 * WarpKeys : 0;
+  static constexpr int kAssignmentBytes = 128, kSharedBytes = kExchangeAt + kExchangeBytes + kAssignmentBytes;
 
   static __device__ int warp_q() { return threadIdx.x / 32 / WarpsK % WarpsQ; }
   static __device__ int warp_k() { return threadIdx.x / 32 % WarpsK; }

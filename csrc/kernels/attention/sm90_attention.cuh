@@ -21,6 +21,7 @@ template <class Element, int KeyFeatures, int ValueFeatures, bool Paged, Mode Ho
 struct HopperTile {
   using T = Element;
   static constexpr bool kPaged = Paged;
+  static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // there are registers for them
   static constexpr Mode kMode = How;
   static constexpr int kGroups = Groups, kKeys = BlockKeys, kStages = Stages, kThreads = 128 * (Groups + 1);
   static constexpr int kProducerRegisters = Groups == 2 ? 40 : 32, kConsumerRegisters = Groups == 2 ? 232 : 160;
@@ -145,6 +146,8 @@ template <class Tile>
 class Consumer {
   using T = typename Tile::T;
   using Values = typename Tile::Values;
+  using Queries = cute::conditional_t<Tile::kHoldsQueries, HeldQueries<typename Tile::Queries>,
+                                      SharedQueries<typename Tile::Queries>>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
 
  public:
@@ -169,14 +172,16 @@ class Consumer {
     StripScores<Tile::kMode> strip;
     int key = (work.first_block + work.blocks - 1) * Tile::kKeys;
 
-    start_keys<T>(shared_.queries, group_, acquire(shared_.keys, shared_.key_ring, keys_), scores);
+    const Queries queries(shared_.queries, group_);
+    start_keys<T>(queries, acquire(shared_.keys, shared_.key_ring, keys_), scores);
     strip.start(p_, work, strip_index());
     const Work::Unmasked unmasked = work.unmasked(p_);
     const int first_key = work.first_block * Tile::kKeys;
-    const auto exponentiate = [&] {
+    const auto exponentiate = [&](bool first) {
       pin(scores);
       release(shared_.key_ring, keys_);
-      arrive_if(key == first_key && threadIdx.x % 32 == 0, shared_.query_ring.empty);
+      const bool frees_queries = Tile::kHoldsQueries ? first : key == first_key;
+      arrive_if(frees_queries && threadIdx.x % 32 == 0, shared_.query_ring.empty);
       strip.adjust(p_, scores, key);
       if (!unmasked.contains(key, Tile::kKeys)) strip.mask(p_, scores, key);
       softmax.update(scores, strip.to_log2(p_), corrections);
@@ -185,23 +190,23 @@ class Consumer {
       if (key > first_key) acquire(shared_.keys, shared_.key_ring, keys_);
     };
     cute::warpgroup_wait<0>();
-    exponentiate();
+    exponentiate(true);
     to_operand<T>(scores, probabilities);
     clear_foreign_values(work.request.keys - key);
 
 #pragma unroll 1
     for (key -= Tile::kKeys; key >= first_key; key -= Tile::kKeys) {
       await_turn();
-      start_keys<T>(shared_.queries, group_, shared_.keys[keys_.slot], scores);
+      start_keys<T>(queries, shared_.keys[keys_.slot], scores);
       start_values<T>(probabilities, acquire(shared_.values, shared_.value_ring, values_), outputs);
       pass_turn();
       cute::warpgroup_wait<1>();
-      exponentiate();
+      exponentiate(false);
       cute::warpgroup_wait<0>();
       pin(outputs);
       release(shared_.value_ring, values_);
       to_operand<T>(scores, probabilities);
-      scale_rows(outputs, corrections);
+      scale_rows_if_moved(outputs, corrections);
     }
 
     start_values<T>(probabilities, acquire(shared_.values, shared_.value_ring, values_), outputs);

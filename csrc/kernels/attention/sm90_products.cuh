@@ -3,6 +3,7 @@
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // widths such as 80 and 112, which fill shared memory best
 
+#include "common/sm80.cuh"
 #include "common/sm90.cuh"
 #include "common/swizzle.cuh"
 
@@ -20,12 +21,13 @@ struct alignas(8 * kRowBytes) TmaTile {
 template <class T, int Width>
 struct AttentionAtoms;
 
-#define DQ_ATTENTION_ATOM(T, types, n)                                                     \
-  template <>                                                                              \
-  struct AttentionAtoms<T, n> {                                                            \
-    using Major = cute::SM90::GMMA::Major;                                                 \
-    using Keys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_SS<Major::K, Major::K>;    \
-    using Values = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::MN>; \
+#define DQ_ATTENTION_ATOM(T, types, n)                                                      \
+  template <>                                                                               \
+  struct AttentionAtoms<T, n> {                                                             \
+    using Major = cute::SM90::GMMA::Major;                                                  \
+    using Keys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_SS<Major::K, Major::K>;     \
+    using HeldKeys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::K>; \
+    using Values = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::MN>;  \
   };
 #define DQ_ATTENTION_ATOMS(n) DQ_ATTENTION_ATOM(f16, F16F16, n) DQ_ATTENTION_ATOM(bf16, BF16BF16, n)
 DQ_ATTENTION_ATOMS(32)
@@ -45,9 +47,9 @@ DQ_ATTENTION_ATOMS(256)
 template <class Register, int Count>
 __device__ void pin(Register (&registers)[Count]) {
 #pragma unroll
-  for (Register& one : registers) {
-    if constexpr (sizeof(Register) == 4) cute::warpgroup_fence_operand(one);
-    else pin(one);
+  for (int i = 0; i < Count; ++i) {  // a range-based loop may be unrolled too late to keep them in registers
+    if constexpr (sizeof(Register) == 4) cute::warpgroup_fence_operand(registers[i]);
+    else pin(registers[i]);
   }
 }
 
@@ -59,17 +61,57 @@ __device__ void issue(float (&sums)[Count], bool accumulate, const Operands&... 
   }(cute::make_int_sequence<Count>{});
 }
 
+// How far a descriptor moves to reach a tile's features from 16 `step` on.
+template <class Tile>
+constexpr int descriptor_step(int step) {
+  return (step / 4 * Tile::kRows * kRowBytes + step % 4 * 32) / 16;
+}
+
+// A warpgroup's 64 rows of a tile of queries, which wgmma reads in place.
+template <class Tile>
+class SharedQueries {
+ public:
+  __device__ SharedQueries(const Tile& tile, int group)
+      : descriptor_(swizzled_descriptor(tile.atoms[0] + group * 64 * kRowBytes)) {}
+
+  template <class Atoms, int Count>
+  __device__ void multiply(int step, uint64_t keys, float (&scores)[Count]) const {
+    issue<typename Atoms::Keys>(scores, step > 0, descriptor_ + descriptor_step<Tile>(step), keys);
+  }
+
+ private:
+  const uint64_t descriptor_;
+};
+
+// The same in registers, which spares shared memory a fifth of its reads.
+template <class Tile>
+class HeldQueries {
+ public:
+  __device__ HeldQueries(const Tile& tile, int group) {
+    const int lane = threadIdx.x % 32, row = group * 64 + threadIdx.x / 32 % 4 * 16 + lane % 16;
+#pragma unroll
+    for (int step = 0; step < Tile::kFeatures / 16; ++step)
+      load_matrices<4>(tile.atoms[step / 4] + swizzled_offset(row, step % 4 * 2 + lane / 16), fragments_[step]);
+    pin(fragments_);
+  }
+
+  template <class Atoms, int Count>
+  __device__ void multiply(int step, uint64_t keys, float (&scores)[Count]) const {
+    const uint32_t (&a)[4] = fragments_[step];
+    issue<typename Atoms::HeldKeys>(scores, step > 0, a[0], a[1], a[2], a[3], keys);
+  }
+
+ private:
+  uint32_t fragments_[Tile::kFeatures / 16][4];
+};
+
 template <class T, class Queries, class Keys>
-__device__ void start_keys(const Queries& queries, int group, const Keys& keys, float (&scores)[Keys::kRows / 2]) {
-  const uint64_t q = swizzled_descriptor(queries.atoms[0] + group * 64 * kRowBytes),
-                 k = swizzled_descriptor(keys.atoms);
+__device__ void start_keys(const Queries& queries, const Keys& keys, float (&scores)[Keys::kRows / 2]) {
+  const uint64_t k = swizzled_descriptor(keys.atoms);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < Keys::kFeatures / 16; ++step) {
-    const auto along = [&](int atom_bytes) { return (step / 4 * atom_bytes + step % 4 * 32) / 16; };
-    issue<typename AttentionAtoms<T, Keys::kRows>::Keys>(scores, step > 0, q + along(sizeof(queries.atoms[0])),
-                                                         k + along(sizeof(keys.atoms[0])));
-  }
+  for (int step = 0; step < Keys::kFeatures / 16; ++step)
+    queries.template multiply<AttentionAtoms<T, Keys::kRows>>(step, k + descriptor_step<Keys>(step), scores);
   cute::warpgroup_commit_batch();
 }
 

@@ -13,10 +13,19 @@ __device__ inline float exp2_approx(float x) {
 // What a row's exponents are measured from. A row that has seen no key yet must not compute inf - inf.
 __device__ inline float origin(float maximum) { return maximum == -kInfinity ? 0.f : maximum; }
 
+// What a sum that was measured from one maximum is multiplied by when that rises.
+__device__ inline float correction(float maximum, float raised) { return exp2_approx(maximum - origin(raised)); }
+
 template <int Count>
 __device__ void scale_rows(float (&values)[Count], const float (&factors)[2]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] *= factors[row_of(i)];
+}
+
+// Deep into a long row, few blocks raise its maximum.
+template <int Count>
+__device__ void scale_rows_if_moved(float (&values)[Count], const float (&corrections)[2]) {
+  if (__any_sync(~0u, corrections[0] != 1 || corrections[1] != 1)) scale_rows(values, corrections);
 }
 
 // Accumulators of 16 keys are laid out as the A operand of the next multiplication.
@@ -44,7 +53,7 @@ struct Softmax {
       maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 2));
       maximum = fmaxf(maxima[row], __fmul_ru(maximum, to_log2));  // rounded up, so that no probability exceeds 1
       origins[row] = origin(maximum);
-      corrections[row] = exp2_approx(maxima[row] - origins[row]);
+      corrections[row] = correction(maxima[row], maximum);
       maxima[row] = maximum;
       sums[row] *= corrections[row];
     }
@@ -60,8 +69,8 @@ struct Softmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float maximum = fmaxf(maxima[row], other.maxima[row]);
-      own_factors[row] = exp2_approx(maxima[row] - origin(maximum));
-      other_factors[row] = exp2_approx(other.maxima[row] - origin(maximum));
+      own_factors[row] = correction(maxima[row], maximum);
+      other_factors[row] = correction(other.maxima[row], maximum);
       maxima[row] = maximum;
       sums[row] = sums[row] * own_factors[row] + other.sums[row] * other_factors[row];
     }

@@ -54,12 +54,13 @@ __device__ inline int first_packed_tile(const Attention& p, int r) {
   return clamp(p.q_offsets[r], 0, p.q_inner) / p.tile_tokens + r;
 }
 
-// Heads are taken in sections that share L2. Within one the last queries come first: under a causal mask they have the
-// most keys, and the short tiles then fill the end of the wave. The result may have no tokens.
+// Tiles are taken head by head, so that blocks share their keys in L2. A head's last queries come first: under a causal
+// mask they have the most keys. The last few heads are mixed, which leaves enough short tiles to even out the end.
+// The result may have no tokens.
 __device__ inline Work locate(const Attention& p, unsigned tile, int block_keys) {
   const unsigned head_groups = p.heads / p.pack, all = p.q_offsets ? head_groups : head_groups * p.batch;
-  const unsigned first = tile / (p.section * p.token_tiles) * p.section, within = tile - first * p.token_tiles;
-  const unsigned width = min(p.section, all - first), unit = first + within % width;
+  const unsigned first = min(tile / p.token_tiles, all - p.mixed), within = tile - first * p.token_tiles;
+  const unsigned width = first < all - p.mixed ? 1 : p.mixed, unit = first + within % width;
   int r = unit / head_groups, token_tile = p.token_tiles - 1 - within / width;
   if (p.q_offsets) {
     for (int end = p.batch; end - r > 1;) {

@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
+#include "common/cache_policy.cuh"
 #include "common/numeric.cuh"
 
 namespace dq {
@@ -22,6 +23,18 @@ __device__ void copy_or_zero(void* shared, const void* global, bool in_bounds) {
     asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p;}" ::"r"(to),
                  "l"(global), "r"(real), "n"(Bytes));
   }
+}
+
+// Likewise, for bytes that are read once: they should not push anything else out of L2.
+__device__ inline void stream_or_zero(void* shared, const void* global, bool in_bounds) {
+#if __CUDA_ARCH__ == 900
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
+      "%3;}" ::"r"(cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(int(in_bounds)), "l"(kEvictFirst));
+#else
+  copy_or_zero(shared, global, in_bounds);
+#endif
 }
 
 template <int Matrices>

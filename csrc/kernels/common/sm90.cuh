@@ -8,6 +8,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/numeric/integer_sequence.hpp>
 
+#include "common/cache_policy.cuh"
 #include "common/cluster.cuh"
 #include "common/numeric.cuh"
 
@@ -19,8 +20,8 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-constexpr uint64_t kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-constexpr uint64_t kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
+static_assert(kEvictNormal == uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL) &&
+              kEvictFirst == uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST));
 
 // CuTe's atom for this copy takes no cache policy.
 __device__ inline void bulk_copy(void* shared, const void* global, int bytes, uint64_t* barrier, uint64_t policy) {
