@@ -6,9 +6,9 @@ import math
 import torch
 
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
-from dqgemm.gemm.reference import reference_linear
 from dqgemm.gemm.tiles import Encoding
 from dqgemm.quant import QuantizedWeight, dequantize, prepack
+from tests.gemm.reference import reference_linear
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 ENCODINGS = [

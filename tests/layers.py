@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dqgemm
-from dqgemm.gemm.reference import reference_linear
+from tests.gemm.reference import reference_linear
 
 IN, OUT = 200, 72  # neither fills a tile or a group
 BF16 = torch.bfloat16

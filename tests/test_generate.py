@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import dqgemm
 from dqgemm.cli import main
 from dqgemm.gemm import cpu, cuda
-from dqgemm.gemm.reference import reference_linear
+from tests.gemm.reference import reference_linear
 from tests.layers import assert_close, float_twin, from_hub
 
 PYTHIA, SMOLLM = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"

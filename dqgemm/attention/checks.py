@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dqgemm.attention.call import Rotary, Scores, Store
 from dqgemm.attention.quantized import QuantizedKV
+from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
 
 Shape = tuple[int | str, ...]  # a name stands for any size
 
@@ -18,8 +19,6 @@ MAX_SPLITS = 128
 UNEQUAL_HEADS = ((192, 128),)  # features of keys and of values
 LATENT_HEADS = ((576, 512), (288, 256))  # multi-head latent attention, for decoding only
 
-HALF = (torch.float16, torch.bfloat16)
-FLOAT = (*HALF, torch.float32)
 _INDEX = (torch.int32,)
 _INFINITY = float("inf")
 
@@ -53,7 +52,7 @@ def check_query(q: Tensor, shape: Shape) -> torch.device:
     if not isinstance(q, Tensor):
         raise TypeError("q must be a tensor: only keys and values can be quantized")
     check_device("q", q)
-    if q.dtype not in (HALF if q.is_cuda else FLOAT):
+    if q.dtype not in (HALF_DTYPES if q.is_cuda else FLOAT_DTYPES):
         raise TypeError(f"q must be float16 or bfloat16, or float32 on the CPU, but is {q.dtype} on {q.device}")
     return q.device
 
@@ -145,10 +144,10 @@ def check_scores(
     if alibi_slopes is not None:
         heads = q.shape[-2]
         shape = (batch, heads) if getattr(alibi_slopes, "ndim", 1) == 2 else (heads,)
-        check_tensor("alibi_slopes", alibi_slopes, shape, FLOAT, q.device)
+        check_tensor("alibi_slopes", alibi_slopes, shape, FLOAT_DTYPES, q.device)
         alibi_slopes = alibi_slopes.float().contiguous().expand(batch, heads)
     if sinks is not None:
-        check_tensor("sinks", sinks, (q.shape[-2],), FLOAT, q.device)
+        check_tensor("sinks", sinks, (q.shape[-2],), FLOAT_DTYPES, q.device)
         sinks = sinks.float().contiguous()
     return Scores(scale, left, 0 if causal else right, softcap, alibi_slopes, sinks, dropout_p)
 

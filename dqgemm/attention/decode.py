@@ -8,7 +8,6 @@ from torch import Tensor
 
 from dqgemm.attention.call import Append, Keys, Queries, Splits
 from dqgemm.attention.checks import (
-    FLOAT,
     MAX_SPLITS,
     check_count,
     check_device,
@@ -23,6 +22,7 @@ from dqgemm.attention.checks import (
 )
 from dqgemm.attention.dispatch import attend, merge
 from dqgemm.attention.quantized import QuantizedKV
+from dqgemm.quant.quantized import FLOAT_DTYPES
 
 
 def flash_attn_with_kvcache(
@@ -181,7 +181,7 @@ def merge_attention_states(
     if outputs.ndim < 2 or outputs.shape[-1] == 0:
         raise ValueError(f"outputs must have shape [parts, ..., features], but has {[*outputs.shape]}")
     check_device("outputs", outputs)
-    check_tensor("outputs", outputs, outputs.shape, FLOAT, outputs.device)
+    check_tensor("outputs", outputs, outputs.shape, FLOAT_DTYPES, outputs.device)
     check_tensor("lses", lses, outputs.shape[:-1], (torch.float32,), outputs.device)
     return merge(outputs, lses)
 

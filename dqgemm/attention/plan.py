@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     tile: Tile
     pack: int  # heads that share a tile
     token_tiles: int
-    mixed: int  # the last heads, whose tiles are taken in turn
+    mixed: int  # so many last head groups, counted over the requests, take turns
     tiles: int
     most_splits: int = 1
     split_target: int = 0  # parts that the requests share out by length; 0 where the counts are fixed

@@ -50,6 +50,7 @@ class MultistageTile(NamedTuple):
 
     @property
     def rows(self) -> int:
+        """Those that can hold queries."""
         return 8 if self.half else 16 * self.strips * self.warps_q
 
     @property
@@ -79,7 +80,7 @@ class MultistageTile(NamedTuple):
         stage += 0 if variant.values_in_keys else rows_and_scales(variant.value_features)
         exchange = 128 * (self.keys + 16) if self.wgmma else 2 * self.threads * self.warp_keys * (self.warps_f > 1)
         return (
-            2 * (self.rows << self.half) * variant.key_features
+            2 * 16 * self.strips * self.warps_q * variant.key_features
             + self.stages * ceil_div(stage, 128) * 128
             + exchange
             + ASSIGNMENT_BYTES
@@ -142,7 +143,8 @@ def decode_tiles(variant: Variant, rows: int, hopper: bool) -> list[MultistageTi
         many = [MultistageTile(1, 64, 4, warps_f=2, wgmma=True)] if has_wgmma else []
         return [*many, MultistageTile(1, 32, 1, warps_f=4, resident=2), MultistageTile(1, 16, 1, warps_f=4)]
     row_bytes = variant.key_features * variant.bits // 8
-    keys, deepest = 32 if row_bytes <= 128 else 16, 4 if row_bytes <= 64 else 3
+    keys = 32 if row_bytes <= 128 and variant.key_features <= 160 else 16  # wider heads leave too few registers
+    deepest = 4 if row_bytes <= 64 else 3
     half = variant.bits < 16 and rows <= 8  # with codes, arithmetic is nearly the limit
     shapes = [(4, deepest), (4, 2), (2, 2)]
     return [MultistageTile(1, keys, 1, warps, 1, stages, resident=2, half=half) for warps, stages in shapes]

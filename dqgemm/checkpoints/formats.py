@@ -10,8 +10,9 @@ from dqgemm.checkpoints.config import Settings, read_json
 from dqgemm.checkpoints.errors import blame
 from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.gptq import GptqReader
-from dqgemm.checkpoints.native import METHOD, NativeReader
+from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Reader
+from dqgemm.nn.header import METHOD
 
 READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,

@@ -2,13 +2,10 @@
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
-from dqgemm.nn.header import read_header
+from dqgemm.nn.header import FORMAT_VERSION, read_header
 from dqgemm.nn.packed_module import checked_weight
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.interleave import deinterleave_records
-
-METHOD = "dqgemm"
-FORMAT_VERSION = 1
 
 
 class NativeReader(Reader):

@@ -26,10 +26,13 @@ def check_destination(out: Path, source: Path, force: bool) -> None:
         raise NotADirectoryError(f"{out} is not a folder")
     if os.path.ismount(target) or Path.cwd().is_relative_to(target):
         raise ValueError(f"{out} is a mount point or the working directory: name a new folder inside it")
-    if any(target.iterdir()) and not force:
-        raise FileExistsError(f"{out} already exists: pass --force to replace it")
-    if any(path.is_dir() for path in target.iterdir()):
+    contents = list(target.iterdir())
+    if any(path.is_dir() for path in contents):
         raise FileExistsError(f"{out} holds other folders, which even --force does not delete")
+    if contents and not (target / "config.json").exists():
+        raise FileExistsError(f"{out} holds files but no model, and even --force does not delete them")
+    if contents and not force:
+        raise FileExistsError(f"{out} already exists: pass --force to replace it")
 
 
 @contextmanager

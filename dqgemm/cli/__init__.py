@@ -12,10 +12,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="dqgemm", description="Run and prepack language models with int4 and int8 weights."
     )
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (generate, prepack, precompile, info):
         command.add_parser(subparsers)
+    for each in (parser, *subparsers.choices.values()):
+        # With a default, the command's parser would overwrite the flag that came before it.
+        each.add_argument(
+            "--traceback", action="store_true", default=argparse.SUPPRESS, help="show where an error came from"
+        )
     arguments = parser.parse_args(argv)
 
     logging.basicConfig(format="%(name)s: %(message)s")
@@ -25,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ImportError, OSError, RuntimeError, ValueError) as error:
-        if arguments.traceback:
+        if "traceback" in arguments:
             raise
         print(f"dqgemm: error: {error}", file=sys.stderr)
         return 1

@@ -3,12 +3,11 @@
 import argparse
 import sys
 import time
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from dqgemm.cli.options import add_model_options, parse_device
+from dqgemm.cli.options import add_model_options, parse_device, parse_positive, require_transformers
 from dqgemm.decoder import Decoder
 from dqgemm.decoder.sampling import check_settings
 from dqgemm.nn import QuantExperts, QuantLinear
@@ -22,14 +21,19 @@ def add_parser(subparsers: Any) -> None:
     add("prompt", metavar="PROMPT", help="a chat model's question, or the text to continue")
     add_model_options(add)
     add("--device", type=parse_device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--max-new-tokens", type=_positive, default=128, metavar="N", help="the longest answer (default: %(default)s)")
+    add(
+        "--max-new-tokens",
+        type=parse_positive,
+        default=128,
+        metavar="N",
+        help="the longest answer (default: %(default)s)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     """The answer goes to stdout, and everything else to stderr."""
-    if find_spec("transformers") is None:
-        raise ImportError("generate needs transformers: pip install 'transformers>=5.17'")
+    require_transformers("generate")
     device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model, tokenizer = _load(args, device)
     inputs = _encode(tokenizer, args.prompt).to(device)
@@ -58,10 +62,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
     from dqgemm.integrations.pretrained import load_model
-    from dqgemm.integrations.quantizer import DqgemmConfig
+    from dqgemm.integrations.quantizer import requested_config
     from dqgemm.integrations.source import Source
 
-    config = DqgemmConfig(args.bits or 4, args.group_size, args.symmetric)
+    config = requested_config(args.bits, args.group_size, args.symmetric)
     try:
         source = Source(args.model, args.trust_remote_code, args.allow_pickle, revision=args.revision)
         tokenizer = source.tokenizer()
@@ -114,9 +118,3 @@ def _megabytes(model: Any) -> tuple[float, float]:
             continue
         saved += weights * model.dtype.itemsize - sum(buffer.nbytes for buffer in layer.buffers())
     return (size + saved) / 1e6, size / 1e6
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)

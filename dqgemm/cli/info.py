@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
         "PyTorch": lambda: (
             f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA")
         ),
-        "transformers": lambda: package_version("transformers", "missing: only `dqgemm generate` needs it"),
+        "transformers": lambda: package_version("transformers", "missing: loading and prepacking models needs it"),
         "CPU kernels": describe_cpu,
         "GPUs": describe_gpus,
         "NVRTC": lambda: "{} in {}".format(*toolchain.find_compiler()),

@@ -1,7 +1,8 @@
-"""The options of the commands that load a model."""
+"""What the commands share: options, their parsers, and the check for transformers."""
 
 import argparse
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ def add_model_options(add: Callable[..., Any]) -> None:
     add("--bits", type=int, choices=(4, 8), help="bits per weight, for a float model (default: 4)")
     add(
         "--group-size",
-        type=_group_size,
+        type=parse_group_size,
         default=128,
         metavar="N",
         help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: %(default)s)",
@@ -36,9 +37,20 @@ def parse_device(text: str) -> torch.device:
     return torch.device(text)
 
 
-def _group_size(text: str) -> int:
+def parse_group_size(text: str) -> int:
     try:
         check_scheme(4, int(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a positive multiple of 32, or -1, not {text!r}") from None
     return int(text)
+
+
+def parse_positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def require_transformers(command: str) -> None:
+    if find_spec("transformers") is None:
+        raise ImportError(f"{command} needs transformers: pip install 'transformers>=5.17'")

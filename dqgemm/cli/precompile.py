@@ -11,6 +11,7 @@ import torch
 from dqgemm import _C
 from dqgemm.attention import variants as attention_variants
 from dqgemm.attention.tiles import WIDEST_FOR_ONE_WARP
+from dqgemm.cli.options import parse_group_size, parse_positive
 from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.gemm import variants
 from dqgemm.runtime import cache, compile_all, compiler, device_facts
@@ -32,7 +33,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--symmetric", nargs="?", choices=SYMMETRIES, const="yes", default="no", help="default: no, with zero points")
     add("--head-size", nargs="+", type=parse_head_size, default=[], help="also attention and Decoder, for these heads")
     add("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="of its keys and values (default: 16)")
-    add("--jobs", type=parse_jobs, help="compilers to run at once (default: one per core)")
+    add("--jobs", type=parse_positive, help="compilers to run at once (default: one per core)")
     add("--output", type=Path, metavar="FOLDER", help="also write the kernels there, in the form that a wheel ships")
     parser.set_defaults(run=run)
 
@@ -85,19 +86,7 @@ def parse_arch(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def parse_group_size(text: str) -> int:
-    if text != "-1" and not (text.isdecimal() and int(text) > 0 and int(text) % 32 == 0):
-        raise argparse.ArgumentTypeError(f"must be -1 or a positive multiple of 32, not {text}")
-    return int(text)
-
-
 def parse_head_size(text: str) -> int:
     if not text.isdecimal() or int(text) not in (*range(8, WIDEST_FOR_ONE_WARP + 1, 8), 288, 576):
         raise argparse.ArgumentTypeError(f"must be a multiple of 8 up to {WIDEST_FOR_ONE_WARP}, 288 or 576, not {text}")
-    return int(text)
-
-
-def parse_jobs(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
     return int(text)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from dqgemm.cli.options import add_model_options, parse_device
+from dqgemm.cli.options import add_model_options, parse_device, require_transformers
 
 WORST_LAYERS = 5
 
@@ -22,6 +22,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    require_transformers("prepack")
     from dqgemm.checkpoints.writer import check_destination
     from dqgemm.integrations.prepack import prepack_checkpoint
     from dqgemm.integrations.source import Source

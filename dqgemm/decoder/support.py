@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqgemm.attention.checks import FLOAT, HALF, MAX_FEATURES
+from dqgemm.attention.checks import MAX_FEATURES
 from dqgemm.decoder.kernels import MOST_CHOICES, VECTOR, WIDEST
 from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.nn.fused_experts import gated_activation
+from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
 
@@ -33,7 +34,7 @@ def _other_family(model: Any) -> str | None:
 def _other_layers(model: Any) -> str | None:
     """Every module has to be what the Decoder takes it for, since their forward methods are not called."""
     device, dtype = (getattr(model.model.embed_tokens.weight, name) for name in ("device", "dtype"))
-    if device.type not in ("cpu", "cuda") or dtype not in (HALF if device.type == "cuda" else FLOAT):
+    if device.type not in ("cpu", "cuda") or dtype not in (HALF_DTYPES if device.type == "cuda" else FLOAT_DTYPES):
         return f"a {dtype} model on {device}"
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.device != device:

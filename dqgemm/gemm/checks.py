@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from dqgemm.gemm.activations import ACTIVATIONS, output_width
-
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
-_FLOAT_DTYPES = (*_HALF_DTYPES, torch.float32)
+from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
 
 
 def check_input(x: Tensor, in_features: int, device: torch.device) -> list[int]:
@@ -19,13 +17,13 @@ def check_input(x: Tensor, in_features: int, device: torch.device) -> list[int]:
     if x.device != device:
         raise ValueError(f"x is on {x.device}, but the weight is on {device}")
     if x.is_cuda:
-        if x.dtype not in _HALF_DTYPES:
+        if x.dtype not in HALF_DTYPES:
             raise TypeError(
                 f"x must be float16 or bfloat16 on CUDA, but is {x.dtype}: cast the model, or use torch.autocast"
             )
     elif not (x.is_cpu or x.is_meta):
         raise ValueError(f"dqgemm runs on CPU and CUDA devices, but x is on {x.device}")
-    elif x.dtype not in _FLOAT_DTYPES:
+    elif x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"x must be float16, bfloat16 or float32, but is {x.dtype}")
     return shape
 
@@ -35,7 +33,7 @@ def check_bias(bias: Tensor, out_features: int, device: torch.device) -> None:
         raise _not_a_tensor("bias", bias)
     if bias.shape != (out_features,):
         raise ValueError(f"bias must have shape [{out_features}], but has {[*bias.shape]}")
-    if bias.dtype not in _FLOAT_DTYPES:
+    if bias.dtype not in FLOAT_DTYPES:
         raise TypeError(f"bias must be float16, bfloat16 or float32, but is {bias.dtype}")
     if bias.device != device:
         raise ValueError(f"bias is on {bias.device}, but the weight is on {device}")
@@ -83,7 +81,7 @@ def check_routing(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None
         )
     if top_k_index.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"top_k_index must be int32 or int64, but is {top_k_index.dtype}")
-    if top_k_weights.dtype not in _FLOAT_DTYPES:
+    if top_k_weights.dtype not in FLOAT_DTYPES:
         raise TypeError(f"top_k_weights must be float16, bfloat16 or float32, but is {top_k_weights.dtype}")
 
 

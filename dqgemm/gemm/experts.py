@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dqgemm.gemm import experts_cpu, experts_cuda
 from dqgemm.gemm.activations import activate, activation_gradient
+from dqgemm.gemm.autocast import autocast, without_autocast
 from dqgemm.gemm.checks import check_input, check_routing
-from dqgemm.gemm.dispatch import autocast, flatten_weight, unflatten_weight, without_autocast
+from dqgemm.gemm.flatten import flatten_weight, unflatten_weight
 from dqgemm.quant import PackedWeight, dequantize, prepack, quantize, slice_rows
 from dqgemm.quant.packed import PANEL_ROWS
 from dqgemm.runtime.tracing import needs_operator, refuse_forward_mode

@@ -90,8 +90,8 @@ def _spreading_bytes(blocks: int, plan: Plan, device: Device) -> int:
 def _prefetch_steps(gemm: Gemm, plan: Plan, device: Device) -> int:
     least, most = PREFETCH_BYTES
     tiles = gemm.channel_tiles(plan.tile) * (gemm.token_tiles(plan.tile) if gemm.experts else 1)
-    if gemm.experts and (gemm.gated or tiles * plan.splits > 2 * device.sm_count):
-        return 0  # the first GEMM learns its experts too late, and later waves would only be delayed
+    if gemm.experts and (gemm.gated or plan.tile.kernel != "stream" or tiles * plan.splits > 2 * device.sm_count):
+        return 0  # those learn their experts too late, and later waves would only be delayed
     step_bytes = plan.tile.weight_bytes(gemm.encoding)
     share = PREFETCH_SHARE * tiles * gemm.steps(plan.tile) * step_bytes
     wanted = min(max(share, least), most)

@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from dqgemm import quant
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import activation_gradient, output_width
-from dqgemm.gemm.dispatch import decode_format, unflatten_weight, without_autocast
+from dqgemm.gemm.autocast import without_autocast
+from dqgemm.gemm.flatten import decode_format, unflatten_weight
 from dqgemm.runtime.tracing import needs_operator, refuse_forward_mode
 
 

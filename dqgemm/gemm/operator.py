@@ -5,8 +5,9 @@ from torch._C import _is_any_autocast_enabled
 from torch.autograd.graph import increment_version
 
 from dqgemm.gemm import cpu, cuda
+from dqgemm.gemm.autocast import autocast
 from dqgemm.gemm.checks import check_activation, check_bias, check_input, check_like_result
-from dqgemm.gemm.dispatch import autocast, flatten_weight
+from dqgemm.gemm.flatten import flatten_weight
 from dqgemm.gemm.library import call_linear
 from dqgemm.quant import PackedWeight
 from dqgemm.runtime.tracing import needs_operator

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dqgemm.attention import flash_attn_with_kvcache
-from dqgemm.gemm.dispatch import autocast
+from dqgemm.gemm.autocast import autocast
 from dqgemm.integrations.attention_mask import ADVICE, Mask, make_mask, window_of
 
 NAME = "dqgemm"

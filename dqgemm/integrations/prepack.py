@@ -16,7 +16,7 @@ from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
 from dqgemm.integrations.plan import Plan
 from dqgemm.integrations.pretrained import calibrated, check_bits
-from dqgemm.integrations.quantizer import DqgemmConfig
+from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
 from dqgemm.integrations.source import Source
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight, dequantize, to_device
@@ -47,7 +47,7 @@ def prepack_checkpoint(
         check_destination(out, place, force)
     source.generation_config()  # so that a damaged one is named now, and not copied
     meter, model = _ErrorMeter(), source.skeleton()
-    config = DqgemmConfig(4 if bits is None else bits, group_size, symmetric)
+    config = requested_config(bits, group_size, symmetric)
     recipe = replace(config.recipe(), observe=meter.add)
     plan = Plan(model, source.checkpoint, get_model_conversion_mapping(model), recipe)
     check_bits(source, bits, model)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dqgemm.integrations.calibration import calibration_tokens
-from dqgemm.integrations.quantizer import DqgemmConfig
+from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
 from dqgemm.integrations.source import Source
 from dqgemm.nn import QuantExperts, QuantLinear, quantize_model
 from dqgemm.nn.samples import Calibration
@@ -44,9 +44,11 @@ def from_pretrained(
         options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
             the model's config.
     """
-    config = DqgemmConfig(4 if bits is None else bits, group_size, symmetric)
+    config = requested_config(bits, group_size, symmetric)
     if device is not None and "device_map" in options:
         raise ValueError("pass device or device_map, not both")
+    if "skip" in options:
+        raise TypeError("dqgemm.from_pretrained does not take skip: give transformers' a DqgemmConfig(skip=...)")
     if unsupported := [key for key in options if key in _REFUSED]:
         raise TypeError(f"dqgemm.from_pretrained does not take {unsupported[0]}")
     older_spelling = options.pop("torch_dtype", None)

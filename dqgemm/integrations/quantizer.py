@@ -14,9 +14,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
-from dqgemm.checkpoints.native import FORMAT_VERSION, METHOD, NativeReader, check_version
+from dqgemm.checkpoints.native import NativeReader, check_version
 from dqgemm.integrations.plan import Plan
 from dqgemm.integrations.steps import Recipe, Step
+from dqgemm.nn.header import FORMAT_VERSION, METHOD
 from dqgemm.quant.quantized import check_scheme
 
 
@@ -60,6 +61,11 @@ class DqgemmConfig(QuantizationConfigMixin):
         for (bits, group_size, _), _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
             config.update(bits=bits, group_size=group_size, symmetric=None)
         return config
+
+
+def requested_config(bits: int | None, group_size: int, symmetric: bool) -> DqgemmConfig:
+    """For a float checkpoint, where bits of None stand for the default."""
+    return DqgemmConfig(4 if bits is None else bits, group_size, symmetric)
 
 
 class DqgemmQuantizer(HfQuantizer):

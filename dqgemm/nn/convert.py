@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from dqgemm.nn.calibrate import calibrate
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.fused_experts import experts_activation, is_fused_experts
+from dqgemm.nn.header import FORMAT_VERSION, METHOD
 from dqgemm.nn.linear import QuantLinear, float_weight, linear_class
 from dqgemm.nn.samples import Calibration
 from dqgemm.quant import PackedWeight, to_device
@@ -49,12 +50,17 @@ def quantize_model(
             layer's error, or "self" for text that the model writes. Without it, weights are rounded to nearest.
         progress: show a progress bar.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a module, but is a {type(model).__name__}: dqgemm.from_pretrained loads one")
     if linear_class(model) or is_fused_experts(model):
         raise TypeError(
             "a lone layer cannot be replaced in place: use QuantLinear.from_float or QuantExperts.from_float"
         )
     check_scheme(bits, group_size)
     layers = _choose_layers(model, skip)
+    if not layers:
+        warnings.warn("Nothing was quantized: every linear layer is skipped, tied or quantized already", stacklevel=2)
+        return model
     for name, *_ in layers:
         _check_weights(name, model.get_submodule(name))
     calibrated: dict[str, PackedWeight] = {}
@@ -66,7 +72,14 @@ def quantize_model(
         layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), bits, group_size, symmetric)
         for name in names:
             model.set_submodule(name, layer)
+    _mark_as_quantized(getattr(model, "config", None), bits=bits, group_size=group_size, symmetric=symmetric)
     return model
+
+
+def _mark_as_quantized(config: Any, **scheme: int) -> None:
+    """Or transformers would load the saved model as a float one, and leave the layers that it does not find random."""
+    if hasattr(config, "save_pretrained") and not getattr(config, "quantization_config", None):
+        config.quantization_config = {"quant_method": METHOD, "format_version": FORMAT_VERSION, **scheme}
 
 
 def _converted(source: Any, packed: PackedWeight | None, bits: int, group_size: int, symmetric: bool) -> nn.Module:

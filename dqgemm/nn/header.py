@@ -1,11 +1,13 @@
-"""The small tensor that tells a state dict's reader how a packed weight is laid out."""
+"""What tells a reader that a stored model is ours, and how each of its packed weights is laid out."""
 
 import torch
 from torch import Tensor
 
-from dqgemm.gemm.dispatch import decode_format, encode_format
+from dqgemm.gemm.flatten import decode_format, encode_format
 from dqgemm.quant.packed import LAYOUT_VERSION, WeightFormat
 from dqgemm.quant.quantized import SCALE_DTYPES
+
+METHOD, FORMAT_VERSION = "dqgemm", 1  # in a model's config
 
 
 def write_header(format: WeightFormat, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dqgemm.gemm.checks import check_bias
-from dqgemm.gemm.dispatch import flatten_weight
+from dqgemm.gemm.flatten import flatten_weight
 from dqgemm.gemm.library import dequantize_op
 from dqgemm.gemm.operator import linear
 from dqgemm.nn.packed_module import PackedModule

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dqgemm.gemm.dispatch import flatten_weight
+from dqgemm.gemm.flatten import flatten_weight
 from dqgemm.gemm.library import dequantize_op
 from dqgemm.gemm.operator import linear
 from dqgemm.quant import PackedWeight

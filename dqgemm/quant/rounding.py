@@ -8,9 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dqgemm.quant.blocks import row_blocks
-from dqgemm.quant.quantized import QuantizedWeight, check_matrix, check_scheme, group_count, group_width
+from dqgemm.quant.quantized import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    QuantizedWeight,
+    check_matrix,
+    check_scheme,
+    group_count,
+    group_width,
+)
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT16_SCALE_RANGE = (2.0**-13, 2.0**15)  # its normal range, less a binade at either end
 
 
@@ -21,7 +28,7 @@ def quantize(weight: Tensor, bits: int = 4, group_size: int = 128, symmetric: bo
     float16 if every scale fits well within it, and bfloat16 if not.
     """
     check_scheme(bits, group_size)
-    if not isinstance(weight, Tensor) or weight.dtype not in (*HALF_DTYPES, torch.float32, torch.float64):
+    if not isinstance(weight, Tensor) or weight.dtype not in (*FLOAT_DTYPES, torch.float64):
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise TypeError(f"weight must be a float16, bfloat16, float32 or float64 tensor, not {found}")
     check_matrix("weight", weight.shape)

@@ -39,6 +39,7 @@ DECODE = [
     *(variant for variant in PREFILL if variant.scores != "dropout"),
     Variant(BF16, 256, paged=True, bits=8),
     Variant(F16, 32, paged=True, bits=4),
+    Variant(BF16, 192, paged=True, bits=4),
     Variant(BF16, 192, paged=True, bits=8, value_features=128),
     Variant(BF16, 576, paged=True, value_features=512),
     Variant(F16, 576, "general", value_features=512),

@@ -87,6 +87,18 @@ def test_it_replaces_a_folder_only_with_force(source, out, capsys):
     assert prepack(source, out, "--force") == 1 and (out / "photos").exists()
 
 
+def test_force_replaces_nothing_but_a_model(source, out, capsys):
+    out.mkdir()
+    (out / "thesis.txt").touch()
+    assert prepack(source, out, "--force") == 1
+    assert "no model" in capsys.readouterr().err and (out / "thesis.txt").exists()
+
+
+def test_it_asks_for_transformers(source, out, capsys, monkeypatch):
+    monkeypatch.setattr("dqgemm.cli.options.find_spec", lambda name: None)
+    assert prepack(source, out) == 1 and "pip install 'transformers" in capsys.readouterr().err
+
+
 def test_it_never_touches_its_source(source, tmp_path, capsys):
     (tmp_path / "link").symlink_to(source)
     before = contents(source)

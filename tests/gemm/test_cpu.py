@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from dqgemm import _C
 from dqgemm.gemm import cpu, experts_cpu
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
-from dqgemm.gemm.reference import reference_experts, reference_linear
 from dqgemm.quant import QuantizedWeight, dequantize, empty_packed, prepack, quantize
+from tests.gemm.reference import reference_experts, reference_linear
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALF_DTYPES = DTYPES[1:]

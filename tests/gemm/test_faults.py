@@ -10,7 +10,7 @@ from torch import nn
 import dqgemm
 from dqgemm import QuantLinear
 from dqgemm.gemm import cpu, cuda
-from dqgemm.gemm.reference import reference_linear
+from tests.gemm.reference import reference_linear
 from tests.layers import (
     BF16,
     IN,

@@ -45,7 +45,10 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(tmp_path, kind):
     assert_same_model(model := AutoModelForCausalLM.from_pretrained(folder, quantization_config=config), twin)
 
     model.save_pretrained(tmp_path / "saved", max_shard_size="30KB")
+    twin.save_pretrained(tmp_path / "converted")
+    del twin.config.quantization_config
     twin.save_pretrained(tmp_path / "saved-without-config")
+    assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path / "converted"), twin)
     assert_same_model(again := AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), twin)
     assert again.config.quantization_config.bits == 8
     assert_same_model(dqgemm.from_pretrained(tmp_path / "saved"), twin)
@@ -213,6 +216,11 @@ def test_a_path_that_is_no_folder(folder):
         dqgemm.from_pretrained(folder / "config.json")
     with pytest.raises(TypeError, match="does not take subfolder"):
         dqgemm.from_pretrained(folder, subfolder="other")
+
+
+def test_skip_is_refused_with_advice(folder):
+    with pytest.raises(TypeError, match=r"DqgemmConfig\(skip="):
+        dqgemm.from_pretrained(folder, skip="lm_head")
 
 
 def test_calibration(folder, tmp_path):

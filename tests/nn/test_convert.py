@@ -32,7 +32,8 @@ def test_converts_in_place_all_but_the_output_layer():
     layer = model.layers[0].fc
     assert (layer.bits, layer.group_size, layer.packed.format.has_zeros, layer.training) == (8, 32, False, False)
     assert layer.bias is bias
-    assert quantize_model(model).layers[0].fc is layer
+    with pytest.warns(UserWarning, match="Nothing was quantized"):
+        assert quantize_model(model, bits=8).layers[0].fc is layer
 
 
 @pytest.mark.parametrize(
@@ -146,3 +147,8 @@ def test_conv1d_is_transposed():
     model = quantize_model(copy.deepcopy(original))
     assert len(converted(model)) == 4 and type(model.lm_head) is nn.Linear
     torch.testing.assert_close(model(tokens).logits, float_twin(original, model)(tokens).logits)
+
+
+def test_a_name_is_not_a_model():
+    with pytest.raises(TypeError, match="from_pretrained"):
+        quantize_model("EleutherAI/pythia-14m")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import dqgemm
 from dqgemm import QuantExperts
 from dqgemm.gemm import experts_cpu, experts_cuda
-from dqgemm.gemm.reference import reference_experts
+from tests.gemm.reference import reference_experts
 from tests.layers import BF16, Wrapped, assert_close, captured, negative_view, randn
 
 EXPERTS, HIDDEN, INTERMEDIATE = 6, 136, 72

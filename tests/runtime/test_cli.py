@@ -89,8 +89,9 @@ def test_precompile_without_a_gpu_asks_for_an_architecture(monkeypatch, capsys):
     monkeypatch.setattr(_C, "device_count", no_driver)
     assert main(["precompile"]) == 1
     assert "--arch" in capsys.readouterr().err
-    with pytest.raises(RuntimeError, match="no NVIDIA driver"):
-        main(["--traceback", "precompile"])
+    for arguments in (["--traceback", "precompile"], ["precompile", "--traceback"]):
+        with pytest.raises(RuntimeError, match="no NVIDIA driver"):
+            main(arguments)
 
 
 def test_precompile_stops_at_once_if_it_cannot_save(sandbox, requests, capsys):

@@ -54,7 +54,7 @@ struct Attention {
 
   int pack, tile_tokens;  // a tile's rows are `pack` heads of each of `tile_tokens` queries
   int token_tiles;        // of a request, or of all the packed ones
-  int mixed;              // the last heads, whose tiles are taken in turn
+  int mixed;              // so many last head groups, counted over the requests, take turns; at least 1
   int tiles;
   int most_splits, split_target, keep_parts;
   int clustered;                       // a tile's most_splits blocks are a cluster, and merge their parts themselves

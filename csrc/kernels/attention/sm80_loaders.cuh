@@ -156,7 +156,8 @@ class KeyLoader {
       if (kVectors % kRowLanes && vector >= kVectors) break;
       // Only the last 64 features can be padding.
       const bool real = Tile::kQuantized || (first + kRowLanes) * 8 <= Features - 64 || vector * kPerVector < features;
-      // A decode reads a row once, unless it shares its cache line with another head's.
+      // Blocks that decode from the same rows do so together, and L2 need not keep them. Narrower rows share their
+      // cache lines with other heads'.
       constexpr bool kOnce = Tile::kSplits && kVectors * 16 % kRowBytes == 0;
       (kOnce ? stream_or_zero : copy_or_zero<>)(tile + Layout::offset(row, vector), from + vector * 16,
                                                 present && real);

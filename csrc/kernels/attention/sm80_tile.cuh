@@ -25,6 +25,7 @@ struct AttentionTile : Variant {
   using V = Variant;
   static_assert(WarpsF == 1 || (WarpsK == 1 && Strips == 1 && !V::kQuantized));
   static_assert(WarpsK == 1 || Strips == 1);
+  static_assert(!Half || (V::kQuantized && Strips == 1 && WarpsQ == 1));
   static constexpr int kStrips = Strips, kWarpKeys = WarpKeys, kWarpsQ = WarpsQ, kWarpsK = WarpsK, kWarpsF = WarpsF;
   static constexpr int kWarps = WarpsQ * WarpsK * WarpsF, kThreads = 32 * kWarps, kStages = Stages,
                        kResident = Resident;

@@ -3,7 +3,7 @@
 
 namespace dq {
 
-// Only waits. A block's shared memory must outlast its neighbours' reads of it and their arrivals on its barriers.
+// Only waits. A block's shared memory must outlast its neighbours' reads of it, and its own multicasts.
 __device__ inline void leave_cluster() {
 #if __CUDA_ARCH__ >= 900
   __syncwarp();

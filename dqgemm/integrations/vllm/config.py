@@ -15,10 +15,10 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from dqgemm.checkpoints import CheckpointError
 from dqgemm.checkpoints.formats import SIDE_FILES, choose_reader
-from dqgemm.checkpoints.native import METHOD
 from dqgemm.integrations.vllm.experts import DqgemmExpertsMethod
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.linear import DqgemmLinearMethod
+from dqgemm.nn.header import METHOD
 
 
 class DqgemmQuantization(QuantizationConfig):

@@ -1,4 +1,4 @@
-"""What the kernels compute, in float64 and plain PyTorch. The tests compare every backend with this."""
+"""What the kernels compute, in float64 and plain PyTorch."""
 
 import torch
 from torch import Tensor

@@ -1,25 +1,11 @@
-"""How a call meets the rest of PyTorch: autocast, and operators that take only tensors and numbers."""
+"""A packed weight as tensors and numbers, which is all that operators and state dicts take."""
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from dqgemm.quant import PackedWeight, WeightFormat
 from dqgemm.quant.quantized import SCALE_DTYPES
-
-
-def autocast(x: Tensor) -> Tensor:
-    """x as autocast would hand it to a matrix multiplication."""
-    kind = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
-
-
-def without_autocast(x: Tensor) -> torch.autocast:
-    """For a backward pass, which chooses its own dtypes but may run inside the forward's autocast region."""
-    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
 
 
 def encode_format(format: WeightFormat) -> list[int]:
