@@ -133,6 +133,8 @@ def prefill_tiles(variant: Variant, device: Device) -> list[MultistageTile]:
         # The compiler needs more registers for the same tile on GPUs after Hopper.
         keys = {32: 128, 64: 128, 96: 64, 128: 48} if device.capability <= 90 else {32: 64, 64: 64, 96: 32, 128: 32}
         return [MultistageTile(2, keys[variant.key_features], 4, resident=2)]
+    if variant.bits == 4 and variant.key_features > (128 if device.capability <= 90 else 96):
+        return [MultistageTile(1, 32, 8), MultistageTile(1, 32, 4)]  # every key's scales take registers
     return [MultistageTile(1, 64, 8), MultistageTile(1, 64, 4), MultistageTile(1, 32, 4)]
 
 
