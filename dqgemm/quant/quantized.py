@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Saved states hold positions in this tuple, so it may only grow.
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+# Saved states hold positions in this tuple, so it may only grow.
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
