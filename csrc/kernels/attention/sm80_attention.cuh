@@ -53,8 +53,7 @@ class WarpAttention {
         if constexpr (Tile::kMode == Mode::kDropout)
           strips_[i].for_each_dropped(p_, scores[i], first_key, [](float& x) { x = 0; });
       });
-      if constexpr (Tile::kSplits) scale_rows_if_moved(outputs_[0], corrections[0]);
-      else for_each_strip([&](int i) { scale_rows(outputs_[i], corrections[i]); });
+      for_each_strip([&](int i) { rescale<Tile::kRescalesLazily>(outputs_[i], corrections[i]); });
       Products::multiply_values(scores, stage, outputs_);
     }
   }

@@ -31,7 +31,7 @@ struct AttentionTile : Variant {
                        kResident = Resident;
   static constexpr int kRows = 16 * Strips * WarpsQ, kKeys = WarpKeys * WarpsK;
   static constexpr int kLoadingWarps = Wgmma ? 4 : kWarps;
-  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma;
+  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma, kRescalesLazily = kSplits;
   static constexpr bool kHalf = Half;             // only the first 8 rows are used, so the others need no arithmetic
   static constexpr bool kWholeStep = WarpsK > 1;  // it can also append before, and merge after
 
@@ -41,10 +41,10 @@ struct AttentionTile : Variant {
 
   // A stage is keys, values unless they lie in the keys, and for codes the scales of both as [key][group].
   static constexpr int kValuesAt = V::kValuesInKeys ? 0 : Keys::kBytes, kKeyScalesAt = kValuesAt + Values::kBytes;
-  static constexpr int kGroupBytes = V::kQuantized ? kKeys * sizeof(float) : 0;
-  static constexpr int kValueScalesAt = kKeyScalesAt + V::scale_groups(V::kKeyFeatures) * kGroupBytes;
+  static constexpr int kScaleBytes = V::kQuantized ? kKeys * sizeof(float) : 0;  // one for every key
+  static constexpr int kValueScalesAt = kKeyScalesAt + V::scale_groups(V::kKeyFeatures) * kScaleBytes;
   static constexpr int kStageBytes =
-      ceil_div(kValueScalesAt + V::scale_groups(V::kValueFeatures) * kGroupBytes, kRowBytes) * kRowBytes;
+      ceil_div(kValueScalesAt + V::scale_groups(V::kValueFeatures) * kScaleBytes, kRowBytes) * kRowBytes;
 
   // Warps that divide the features exchange partial scores, or with wgmma 16-bit probabilities and a softmax's state.
   static constexpr int kExchangeAt = Queries::kBytes + Stages * kStageBytes;

@@ -22,6 +22,7 @@ struct HopperTile {
   using T = Element;
   static constexpr bool kPaged = Paged;
   static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // there are registers for them
+  static constexpr bool kRescalesLazily = ValueFeatures > 64;
   static constexpr Mode kMode = How;
   static constexpr int kGroups = Groups, kKeys = BlockKeys, kStages = Stages, kThreads = 128 * (Groups + 1);
   static constexpr int kProducerRegisters = Groups == 2 ? 40 : 32, kConsumerRegisters = Groups == 2 ? 232 : 160;
@@ -206,7 +207,7 @@ class Consumer {
       pin(outputs);
       release(shared_.value_ring, values_);
       to_operand<T>(scores, probabilities);
-      scale_rows_if_moved(outputs, corrections);
+      rescale<Tile::kRescalesLazily>(outputs, corrections);
     }
 
     start_values<T>(probabilities, acquire(shared_.values, shared_.value_ring, values_), outputs);

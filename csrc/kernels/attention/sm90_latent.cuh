@@ -49,7 +49,7 @@ class WarpAttention<Tile> {
       score(stage, block * Tile::kKeys, probabilities, corrections);
       send(probabilities);
     }
-    scale_rows_if_moved(outputs_, corrections);
+    rescale<Tile::kRescalesLazily>(outputs_, corrections);
     start_values<T>(probabilities, reinterpret_cast<const TmaTile<Tile::kKeys, kValueFeatures>*>(stage)[half],
                     outputs_);
     cute::warpgroup_wait<0>();

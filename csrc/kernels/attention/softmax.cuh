@@ -16,16 +16,13 @@ __device__ inline float origin(float maximum) { return maximum == -kInfinity ? 0
 // What a sum that was measured from one maximum is multiplied by when that rises.
 __device__ inline float correction(float maximum, float raised) { return exp2_approx(maximum - origin(raised)); }
 
-template <int Count>
-__device__ void scale_rows(float (&values)[Count], const float (&factors)[2]) {
+// Deep into a long row few blocks raise its maximum, so a lazy tile first asks. For narrow rows that costs more than
+// it saves.
+template <bool Lazy, int Count>
+__device__ void rescale(float (&values)[Count], const float (&corrections)[2]) {
+  if (Lazy && !__any_sync(~0u, corrections[0] != 1 || corrections[1] != 1)) return;
 #pragma unroll
-  for (int i = 0; i < Count; ++i) values[i] *= factors[row_of(i)];
-}
-
-// Deep into a long row, few blocks raise its maximum.
-template <int Count>
-__device__ void scale_rows_if_moved(float (&values)[Count], const float (&corrections)[2]) {
-  if (__any_sync(~0u, corrections[0] != 1 || corrections[1] != 1)) scale_rows(values, corrections);
+  for (int i = 0; i < Count; ++i) values[i] *= corrections[row_of(i)];
 }
 
 // Accumulators of 16 keys are laid out as the A operand of the next multiplication.
