@@ -48,7 +48,7 @@ def _busy_experts_and_tiles(gemm: Gemm, tile_tokens: int) -> tuple[float, float]
 
 def _tiled(gemm: Gemm, plan: Plan, device: Device, c: Constants) -> float:
     tile, splits, stages = plan
-    encoding, tokens = gemm.encoding, min(tile.tokens, gemm.tokens)
+    encoding, tokens = gemm.encoding, gemm.tile_tokens(tile)
     experts, token_tiles = _busy_experts_and_tiles(gemm, tile.tokens)
     blocks = gemm.channel_tiles(tile) * token_tiles * splits
     steps, step_bytes = ceil_div(gemm.steps(tile), splits), tile.weight_bytes(encoding)

@@ -166,10 +166,8 @@ def _prepare(
         gemm._replace(tokens=ceil_div(tokens, 8) * 8), device_facts(index), wants_multistage(), batch_invariant
     )
 
-    # cp.async can stop at any 16 bytes of a row; the tensor map sees whole chunks.
-    x_columns, granule = format.in_features, 8 if chosen.tile.kernel == "multistage" else CHUNK_COLUMNS
-    gather = None
-    if must_gather or x_stride % 8 or x_columns % granule:
+    x_columns, gather = format.in_features, None
+    if must_gather or x_stride % 8 or x_columns % 8:  # loads take whole vectors of 16 bytes
         gather = _bind_gather(format, tokens, x_stride, index)
         x_columns = x_stride = format.stored_columns
     operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, spread)

@@ -1,4 +1,7 @@
-"""Mixture of experts on NVIDIA GPUs: sort the tokens, two grouped GEMMs, and a weighted sum, chained on one stream."""
+"""Mixture of experts on NVIDIA GPUs: sort the tokens, two grouped GEMMs, and a weighted sum, chained on one stream.
+
+A lone token needs no sorting: each of its choices is a tile, and all of them read its row where it lies.
+"""
 
 import functools
 import itertools
@@ -24,7 +27,7 @@ ALIGNMENT = 256
 
 
 class Prepared(NamedTuple):
-    dispatch: Launcher
+    dispatch: Launcher | None
     gate_up: Launcher
     down: Launcher
     combine: Launcher
@@ -43,15 +46,19 @@ def run(
     """Each token's weighted sum of its experts. The caller has checked the arguments."""
     first, second = weight_pointers(gate_up), weight_pointers(down)
     rows, x_stride = as_rows(x, x.shape[1])
-    index, dtypes = x.get_device(), (x.dtype, top_k_index.dtype, top_k_weights.dtype)
-    steps = prepare(gate_up.format, down.format, experts, *top_k_index.shape, x_stride, *dtypes, activation, index)
+    index, x_pointer, choices = x.get_device(), rows.data_ptr(), top_k_index.data_ptr()
+    layout = (*top_k_index.shape, x_stride, x_pointer % 16 == 0, x.dtype, top_k_index.dtype, top_k_weights.dtype)
+    steps = prepare(gate_up.format, down.format, experts, *layout, activation, index)
     scratch, out = x.new_empty(steps.offsets[-1], dtype=torch.uint8), x.new_empty(x.shape)
     stream, start = current_stream(index), scratch.data_ptr()
     sorted_x, hidden, results, places, routes, _ = (start + offset for offset in steps.offsets)
-    steps.dispatch(stream, rows.data_ptr(), top_k_index.data_ptr(), sorted_x, places, routes)
+    if steps.dispatch:
+        steps.dispatch(stream, x_pointer, choices, sorted_x, places, routes)
+    else:
+        sorted_x, places, routes = x_pointer, 0, choices
     steps.gate_up(stream, sorted_x, *first, 0, 0, hidden, routes, 0)
     steps.down(stream, hidden, *second, 0, 0, results, routes, 0)
-    steps.combine(stream, results, places, top_k_weights.data_ptr(), out.data_ptr())
+    steps.combine(stream, results, places, choices, top_k_weights.data_ptr(), out.data_ptr())
     return out
 
 
@@ -63,6 +70,7 @@ def prepare(
     tokens: int,
     top_k: int,
     x_stride: int,
+    x_is_aligned: bool,
     dtype: torch.dtype,
     index_dtype: torch.dtype,
     weight_dtype: torch.dtype,
@@ -83,15 +91,24 @@ def prepare(
 
     sizes = (pairs * x_width * 2, pairs * hidden_width * 2, pairs * second.width * 4, pairs * 4, routes * ROUTE_BYTES)
     offsets = list(itertools.accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
-    counts = (pairs, top_k, experts, first_plan.tile.tokens, routes, index_dtype == torch.int64)
-    sorting = struct.pack("q8i", x_stride, width, x_width // 8, *counts)
-    runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
-    summing = struct.pack("4i", second.width, width, top_k, float_type(weight_dtype))
+    choices = (experts, index_dtype.itemsize)
+    into_hidden = Operands(x_width, x_width, 0, hidden_width, spread=True)
+    into_results = Operands(hidden_width, hidden_width, 0, second.width, wide_output=True, spread=True)
+    if tokens == 1 and top_k <= experts and x_is_aligned and width % 8 == 0:
+        dispatch = None
+        into_hidden = into_hidden._replace(x_columns=width, x_stride=0, choice_bytes=index_dtype.itemsize)
+        into_results = into_results._replace(choice_bytes=index_dtype.itemsize)
+    else:
+        counts = (pairs, top_k, first_plan.tile.tokens, routes)
+        sorting = struct.pack("q8i", x_stride, *choices, width, x_width // 8, *counts)
+        runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
+        dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * experts)
+    summing = struct.pack("6i", *choices, second.width, width, top_k, float_type(weight_dtype))
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
-        bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * experts),
-        bind(first, first_plan, Operands(x_width, x_width, 0, hidden_width, spread=True), index),
-        bind(second, second_plan, Operands(hidden_width, hidden_width, 0, second.width, wide_output=True), index),
+        dispatch,
+        bind(first, first_plan, into_hidden, index),
+        bind(second, second_plan, into_results, index),
         bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
         offsets,
     )

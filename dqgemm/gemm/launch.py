@@ -22,6 +22,7 @@ from dqgemm.runtime.names import float_type
 Launcher = Callable[..., None]
 X, RESIDUAL, OUT = 0, 5, 6
 REDUCE_THREADS = 128
+BOX_TOKENS = UNIT_TOKENS // PAIR  # of x, in one copy of the persistent kernel
 # Memory delivers the least of these between two kernels. More slows the one before, which only a larger weight repays.
 PREFETCH_BYTES, PREFETCH_SHARE = (3e6, 8e6), 0.35
 
@@ -30,12 +31,13 @@ class Operands(NamedTuple):
     """How the tensors lie in memory. Strides are in elements."""
 
     x_columns: int
-    x_stride: int
+    x_stride: int  # 0 if every tile reads the one row
     residual_stride: int
     out_stride: int
     bias_dtype: torch.dtype = torch.float32
     wide_output: bool = False
     spread: bool = False  # the kernel before is another of ours, and leaves some SMs empty long before others
+    choice_bytes: int = 0  # if set, the routes are a router's choices: indices of this size, each a tile of one row
 
 
 def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
@@ -50,10 +52,10 @@ def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
             shared_bytes = max(shared_bytes, _spreading_bytes(blocks, plan, device))
         return bind_kernel(kernel, index, (blocks, 1), tile.threads, tail, shared_bytes, cluster, maps)
 
-    def x_map(tokens: int) -> _C.TensorMap:
-        # Chunks are a dimension of their own, so that one copy fills a stage.
-        dims, strides = (CHUNK_COLUMNS, gemm.tokens, gemm.chunks), (2 * operands.x_stride, ROW_BYTES)
-        return _C.TensorMap(X, 2, dims, strides, (CHUNK_COLUMNS, tokens, tile.chunks), ROW_BYTES)
+    def x_map(box_tokens: int) -> _C.TensorMap:
+        """No box may reach far past the last token: TMA fills a row with zeros more slowly than it loads one."""
+        rows, stride = (gemm.tokens, operands.x_stride) if operands.x_stride else (1, operands.x_columns)
+        return _C.TensorMap(X, 2, (operands.x_columns, rows), (2 * stride,), (CHUNK_COLUMNS, box_tokens), ROW_BYTES)
 
     def output_map(pointer: int, stride: int) -> _C.TensorMap:
         return _C.TensorMap(pointer, 2, (gemm.width, gemm.tokens), (2 * stride,), (PANEL_ROWS, UNIT_TOKENS), ROW_BYTES)
@@ -62,9 +64,10 @@ def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
         waves, _ = deal_tiles(gemm, tile, device.sm_count)
         tail += struct.pack(f"{len(waves)}i", *waves)
         outputs = output_map(OUT, operands.out_stride), output_map(RESIDUAL, operands.residual_stride)
-        return main(waves.clusters * PAIR, PAIR, x_map(UNIT_TOKENS // PAIR), *outputs)
+        inputs = x_map(BOX_TOKENS), x_map(gemm.tokens % BOX_TOKENS or BOX_TOKENS)
+        return main(waves.clusters * PAIR, PAIR, *inputs, *outputs)
     if tile.kernel == "stream":
-        return main(tiles * plan.splits, plan.splits, x_map(tile.tokens))
+        return main(tiles * plan.splits, plan.splits, x_map(_tile_tokens(gemm, plan, operands)))
     multiply = main(tiles * plan.splits)
     if plan.splits == 1:
         return multiply
@@ -80,6 +83,10 @@ def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
         reduce(*arguments)
 
     return multiply_and_reduce
+
+
+def _tile_tokens(gemm: Gemm, plan: Plan, operands: Operands) -> int:
+    return 1 if operands.choice_bytes else gemm.tile_tokens(plan.tile)
 
 
 def _spreading_bytes(blocks: int, plan: Plan, device: Device) -> int:
@@ -106,7 +113,8 @@ def _problem(gemm: Gemm, plan: Plan, operands: Operands, device: Device) -> byte
     narrow = (
         *(gemm.width, operands.x_columns, gemm.format.panels, gemm.chunks, gemm.format.records_per_panel),
         *(float_type(operands.bias_dtype), function, gemm.gated, operands.wide_output),
-        *(gemm.channel_tiles(plan.tile), plan.splits, plan.stages),
+        *((gemm.experts, operands.choice_bytes) if operands.choice_bytes else (0, 0)),
+        *(_tile_tokens(gemm, plan, operands), gemm.channel_tiles(plan.tile), plan.splits, plan.stages),
         *(_prefetch_steps(gemm, plan, device), gemm.tokens <= plan.tile.tokens * max(gemm.experts, 1)),
     )
     return struct.pack(f"{len(wide)}q{len(narrow)}i0q", *wide, *narrow)

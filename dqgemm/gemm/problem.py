@@ -47,6 +47,10 @@ class Gemm(NamedTuple):
         busy = min(max(self.experts, 1), self.tokens)
         return busy + (self.tokens - busy) // tile.tokens
 
+    def tile_tokens(self, tile: Tile) -> int:
+        """The most that a tile is given. A dense layer's are shared out evenly, so that no load runs far past x."""
+        return min(tile.tokens, self.tokens) if self.experts else ceil_div(self.tokens, self.token_tiles(tile))
+
 
 class Plan(NamedTuple):
     tile: Tile

@@ -82,6 +82,14 @@ def test_waves_deal_out_every_unit_once(n, tokens, tile, device):
     assert max(map(sum, shares)) <= max(waves.early_share, waves.late_share)
 
 
+@given(st.integers(1, 3000), st.sampled_from(TILES))
+def test_tiles_share_the_tokens_evenly(tokens, tile):
+    gemm = dense(64, 64, tokens)
+    tiles, each = gemm.token_tiles(tile), gemm.tile_tokens(tile)
+    assert each <= tile.tokens
+    assert 0 <= tiles * each - tokens < min(tiles, each)
+
+
 def test_a_ragged_wave_is_not_cut_into_slivers():
     tile = next(tile for tile in TILES if tile.tokens == 192)
     assert deal_tiles(dense(4096, 4096, 700), tile, 132)[1] == {(3,), (2,)}

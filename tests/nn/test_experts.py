@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_checks import in_poison
 
 import dqgemm
 from dqgemm import QuantExperts
@@ -96,6 +97,19 @@ def test_an_index_that_names_no_expert_contributes_nothing(layer, device):
     assert_right(layer, x, index, weights)
 
 
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("choices", [[5], [3, 0, 3], [-1, 2, EXPERTS, 5], [1, 4, 0, 2, 5, 3], [2, -1, 5] * 6 + [0]])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(HIDDEN, INTERMEDIATE), (67, 131), (2048, 768)])
+def test_a_lone_token_gives_the_same_bits_sorted_or_not(family, hidden, intermediate, choices, index_dtype):
+    layer = QuantExperts.from_float(*float_weights("cuda", hidden, intermediate))
+    index = torch.tensor([choices], dtype=index_dtype, device="cuda")
+    weights = torch.rand(index.shape, device="cuda")
+    aligned, unaligned = (in_poison(1, hidden, BF16, margin)[1][0, margin:-margin][None] for margin in (8, 1))
+    unaligned.copy_(aligned.normal_())  # which only the sorting can read
+    assert_right(layer, aligned, index, weights)
+    assert torch.equal(layer(aligned, index, weights), layer(unaligned, index, weights))
+
+
 def test_any_leading_shape_strides_and_routing_dtypes(layer, device):
     x, index, weights = routed(6, device)
     weights = weights.to(BF16)
@@ -139,10 +153,11 @@ def test_compiles_with_dynamic_shapes(layer, device):
         assert torch.equal(compiled(*inputs), layer(*inputs))
 
 
-def test_a_graph_replays_with_new_routing(family):
-    layer, (x, index, weights) = QuantExperts.from_float(*float_weights("cuda")), routed(7, "cuda")
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_a_graph_replays_with_new_routing(family, tokens):
+    layer, (x, index, weights) = QuantExperts.from_float(*float_weights("cuda")), routed(tokens, "cuda")
     graph, y = captured(lambda: layer(x, index, weights))
-    for routing in (routed(7)[1], torch.full((7, 2), 4), torch.full((7, 2), -1), routed(7)[1]):
+    for routing in (routed(tokens)[1], torch.tensor(4), torch.tensor(-1), routed(tokens)[1]):
         index.copy_(routing)
         x.normal_()
         y.fill_(math.nan)

@@ -21,9 +21,9 @@ def gemm(tokens, n, k, act_order=False):
     return partial(dqgemm.linear, randn(tokens, k), packed, randn(n), residual=residual)
 
 
-def mixture():
+def mixture(tokens):
     experts = dqgemm.QuantExperts.from_float(randn(6, 256, 256) / 16, randn(6, 256, 128) / 11)
-    norm, router, x = Norm(randn(1, 256), 1e-5), Router(randn(6, 256), 2, True), randn(20, 256)
+    norm, router, x = Norm(randn(1, 256), 1e-5), Router(randn(6, 256), 2, True), randn(tokens, 256)
     return lambda: experts(normed := norm(x), *router(normed))
 
 
@@ -48,7 +48,8 @@ CALLS = {
     "gemm-split": partial(gemm, 3, 256, 16384),
     "gemm-act-order": partial(gemm, 50, 512, 1024, act_order=True),
     "gemm-large": partial(gemm, 1100, 4096, 512),
-    "mixture": mixture,
+    "mixture": partial(mixture, 20),
+    "mixture-lone-token": partial(mixture, 1),
     "prefill": prefill,
     "decode-short": partial(decode, 1, 1000),
     "decode-long": partial(decode, 1, 4000, bits=4),

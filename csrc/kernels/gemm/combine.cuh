@@ -2,37 +2,51 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "common/numeric.cuh"
+#include "gemm/choices.cuh"
 
 namespace dq {
 
 struct Combine {
-  const float* results;  // [pairs][stride], in sorted order
-  const int* places;
-  const void* weights;  // [pairs]
-  void* out;            // [tokens][width]
+  const float* results;  // [pairs][stride]
+  const int* places;     // [pairs]: the pair's row of results; null if they were not sorted
+  const void* choices;   // [pairs]
+  const void* weights;   // [pairs]
+  void* out;             // [tokens][width]
+  ChoiceFormat format;
   int stride, width, top_k;
   FloatType weight_type;
 };
 
 constexpr int kCombineThreads = 128;
+constexpr int kChoicesAtOnce = 8;
 
 // Blocks along x are tokens; a thread takes four channels.
 template <class T>
-__global__ void __launch_bounds__(kCombineThreads) combine(const __grid_constant__ Combine p) {
+__global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_constant__ Combine p) {
   admit_next_kernel();
   wait_for_previous_kernel();
   const int channel = (blockIdx.y * kCombineThreads + threadIdx.x) * 4;
-  if (channel >= p.width) return;
   float totals[4] = {};
-#pragma unroll 8
-  for (int choice = 0; choice < p.top_k; ++choice) {
-    const int pair = blockIdx.x * p.top_k + choice, place = p.places[pair];
-    const float weight = load_float(p.weights, p.weight_type, pair);
-    const float4 result = reinterpret_cast<const float4&>(p.results[int64_t(max(place, 0)) * p.stride + channel]);
-    const float values[] = {result.x, result.y, result.z, result.w};
+  for (int first = 0; first < p.top_k; first += kChoicesAtOnce) {
+    // Each lane looks up one choice for all, so that the loads are in flight together.
+    const int count = min(kChoicesAtOnce, p.top_k - first);
+    const int pair = blockIdx.x * p.top_k + first + min(int(threadIdx.x % 32), count - 1);
+    const unsigned place = p.places ? max(p.places[pair], 0) : pair;
+    alignas(16) float results[kChoicesAtOnce][4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) totals[i] = place < 0 ? totals[i] : fmaf(weight, values[i], totals[i]);
+    for (int i = 0; i < kChoicesAtOnce; ++i) {
+      const float* source = p.results + int64_t(__shfl_sync(~0u, place, i)) * p.stride + min(channel, p.stride - 4);
+      if (i < count) reinterpret_cast<float4&>(results[i]) = *reinterpret_cast<const float4*>(source);
+    }
+    const int expert = p.format.expert_of(p.choices, pair);
+    const float weight = load_float(p.weights, p.weight_type, pair);
+    const uint32_t chosen = __ballot_sync(~0u, expert >= 0 && threadIdx.x % 32 < count);
+#pragma unroll
+    for (int i = 0; i < kChoicesAtOnce; ++i) {
+      const float factor = __shfl_sync(~0u, weight, i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) totals[j] = chosen >> i & 1 ? fmaf(factor, results[i][j], totals[j]) : totals[j];
+    }
   }
   T* out = static_cast<T*>(p.out) + int64_t(blockIdx.x) * p.width + channel;
 #pragma unroll

@@ -1,5 +1,5 @@
 // Mixture of experts: sorts tokens by expert before the grouped GEMMs.
-// A pair is one token's choice of one expert. The host learns nothing of the routing, so a CUDA graph can replay it.
+// The host learns nothing of the routing, so a CUDA graph can replay it.
 #pragma once
 
 #include "common/warp.cuh"
@@ -15,14 +15,8 @@ struct Dispatch {
   int* places;          // [pairs]: the pair's row of sorted_x, or -1
   Route* routes;        // [max_routes]
   int64_t x_stride;
-  int in_features, out_vectors, pairs, top_k, experts, tile_tokens, max_routes, wide_choices;
-
-  // Or -1, if it names none.
-  __device__ int expert_of(int pair) const {
-    const int64_t expert =
-        wide_choices ? static_cast<const int64_t*>(choices)[pair] : static_cast<const int*>(choices)[pair];
-    return expert >= 0 && expert < experts ? expert : -1;
-  }
+  ChoiceFormat format;
+  int in_features, out_vectors, pairs, top_k, tile_tokens, max_routes;
 };
 
 constexpr int kDispatchThreads = 512;
@@ -48,8 +42,8 @@ __device__ inline void copy_row(const uint16_t* from, int length, uint4* to, int
 __device__ inline void lay_out_experts(const Dispatch& p, const int* counts, int* next_rows) {
   const int lane = threadIdx.x % 32;
   int rows = 0, routes = 0;
-  for (int expert = lane; expert - lane < p.experts; expert += 32) {
-    const int count = expert < p.experts ? counts[expert] : 0, tiles = ceil_div(count, p.tile_tokens);
+  for (int expert = lane; expert - lane < p.format.experts; expert += 32) {
+    const int count = expert < p.format.experts ? counts[expert] : 0, tiles = ceil_div(count, p.tile_tokens);
     const int first_row = rows + warp_prefix_sum(count), first_route = routes + warp_prefix_sum(tiles);
     if (count > 0) next_rows[expert] += first_row;
     for (int i = 0; blockIdx.x == 0 && i < tiles; ++i) {
@@ -66,14 +60,14 @@ __device__ inline void lay_out_experts(const Dispatch& p, const int* counts, int
 // launch. The order of an expert's rows within a run varies, but no result depends on a row's place.
 __global__ void __launch_bounds__(kDispatchThreads) dispatch(const __grid_constant__ Dispatch p) {
   extern __shared__ int counts[];
-  int* next_rows = counts + p.experts;
+  int* next_rows = counts + p.format.experts;
   const int run = ceil_div(p.pairs, gridDim.x), first = blockIdx.x * run, end = min(first + run, p.pairs);
   admit_next_kernel();
-  for (int i = threadIdx.x; i < 2 * p.experts; i += kDispatchThreads) counts[i] = 0;
+  for (int i = threadIdx.x; i < 2 * p.format.experts; i += kDispatchThreads) counts[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
   for (int pair = threadIdx.x; pair < p.pairs; pair += kDispatchThreads) {
-    const int expert = p.expert_of(pair);
+    const int expert = p.format.expert_of(p.choices, pair);
     if (expert >= 0) atomicAdd(counts + expert, 1);
     if (expert >= 0 && pair < first) atomicAdd(next_rows + expert, 1);
   }
@@ -82,7 +76,7 @@ __global__ void __launch_bounds__(kDispatchThreads) dispatch(const __grid_consta
   __syncthreads();
 
   for (int pair = first + threadIdx.x / 32; pair < end; pair += kDispatchThreads / 32) {
-    const int expert = p.expert_of(pair);
+    const int expert = p.format.expert_of(p.choices, pair);
     int64_t place = -1;
     if (threadIdx.x % 32 == 0) p.places[pair] = place = expert < 0 ? -1 : atomicAdd(next_rows + expert, 1);
     place = __shfl_sync(~0u, place, 0);

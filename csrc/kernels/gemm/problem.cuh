@@ -1,7 +1,7 @@
 // What a GEMM launch is told, and which part of it a block takes.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "gemm/choices.cuh"
 
 namespace dq {
 
@@ -24,10 +24,10 @@ struct Problem {
   const void* bias;      // may be null
   const void* residual;  // may be null, or the output itself
   void* out;
-  const Route* routes;  // null for a dense layer
-  float* workspace;     // the multistage kernel's sums, when K is split over blocks
+  const void* routes;  // null for a dense layer; else Routes, or for a lone token the router's choices
+  float* workspace;    // the multistage kernel's sums, when K is split over blocks
 
-  int64_t x_stride, residual_stride, out_stride;  // in elements
+  int64_t x_stride, residual_stride, out_stride;  // in elements; x has a single row if its stride is 0
   int64_t tokens;
   int width;      // of the output
   int x_columns;  // those past it read as zero
@@ -38,6 +38,9 @@ struct Problem {
   int gated;        // the weight is [gate; up], and the output activation(gate) * up
   int wide_output;  // float32, for a later kernel to finish
 
+  ChoiceFormat choices;  // of `routes`; all zero unless they are choices
+
+  int tile_tokens;  // the most that a tile is given
   int channel_tiles, splits, stages;
   int prefetch_steps;  // brought to L2 while the kernel before still runs
   int evict_weights;   // they are read once, and should not push anything else out of L2
@@ -49,14 +52,18 @@ struct Work {
 };
 
 // Channel tiles run fastest: neighbouring blocks share their activations, the larger operand.
-__device__ inline Work locate(const Problem& p, unsigned tile, int tile_tokens) {
+__device__ inline Work locate(const Problem& p, unsigned tile) {
   const int channel_tile = tile % p.channel_tiles, token_tile = tile / p.channel_tiles;
-  if (p.routes) {
-    const Route route = p.routes[token_tile];
-    return {channel_tile, route.expert, route.tokens, route.first_token};
+  if (!p.routes) {
+    const int64_t first_token = int64_t(token_tile) * p.tile_tokens;
+    return {channel_tile, 0, int(min(p.tokens - first_token, int64_t(p.tile_tokens))), first_token};
   }
-  const int64_t first_token = int64_t(token_tile) * tile_tokens;
-  return {channel_tile, 0, int(min(p.tokens - first_token, int64_t(tile_tokens))), first_token};
+  if (p.choices.experts) {
+    const int expert = p.choices.expert_of(p.routes, token_tile);
+    return {channel_tile, expert, expert >= 0, token_tile};
+  }
+  const auto route = bit_cast<Route>(__ldcg(static_cast<const int4*>(p.routes) + token_tile));
+  return {channel_tile, route.expert, route.tokens, route.first_token};
 }
 
 // The stored panel behind a tile's panel `local`. A gated tile alternates gate and up panels. Past the edge the last

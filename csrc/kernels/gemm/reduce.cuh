@@ -14,7 +14,7 @@ template <class T, int Tokens, int Rows>
 __global__ void __launch_bounds__(kReduceThreads) reduce(const __grid_constant__ Problem p) {
   admit_next_kernel();
   wait_for_previous_kernel();
-  const TileWriter<T> writer(p, locate(p, blockIdx.x, Tokens), Rows, kReduceThreads);
+  const TileWriter<T> writer(p, locate(p, blockIdx.x), Rows, kReduceThreads);
   const float* tile = p.workspace + int64_t(blockIdx.x) * p.splits * Tokens * Rows;
   writer.template write<1>(blockIdx.y, gridDim.y, [&](int token, int row) {
     float4 total = {};

@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) sm80_multista
   static_assert(Planned::kStage == sizeof(Stage) && Planned::kEpilogue == sizeof(Partials));
   extern __shared__ __align__(1024) char shared[];
   if (p.routes) wait_for_previous_kernel();
-  const Work work = locate(p, blockIdx.x / p.splits, Tile::kTokens);
+  const Work work = locate(p, blockIdx.x / p.splits);
   if (work.tokens == 0) return;
   const Steps steps(p, Stage::kChunks, blockIdx.x % p.splits);
   const StageLoader<Tile> loader(p, work);

@@ -18,6 +18,7 @@ class WarpgroupMma {
   // Fragments per wgmma batch. A stage must make an even number of batches, as two buffers take turns; the largest
   // accumulators also leave room for only the smaller buffers.
   static constexpr int kBatch = Chunks * Panels % 2 || Panels * kSums >= 96 ? 2 : 4;
+  static constexpr int kCodesAhead = 2;  // batches; a whole stage's codes would leave no registers for zero points
 
  public:
   float sums[Panels][kSums];
@@ -85,10 +86,12 @@ class WarpgroupMma {
   __device__ void multiply(const Stage& stage, const Slice& slice, Issue issue, Done previous_done) {
     const uint64_t x = swizzled_descriptor(stage.x[slice.chunk]);
     Codes<F> codes[Chunks][Panels];
-#pragma unroll
-    for (int i = 0; i < Chunks * Panels; ++i) {
+    const auto load_codes = [&](int i) {
+      if (i >= Chunks * Panels) return;
       codes[i / Panels][i % Panels].load(stage.words[slice.panel + i % Panels][slice.chunk + i / Panels], strip());
-    }
+    };
+#pragma unroll
+    for (int i = 0; i < kCodesAhead; ++i) load_codes(i);
 #pragma unroll
     for (int i = 0; i < Panels * kGroups; ++i) {
       const int panel = i / kGroups, group = i % kGroups;
@@ -112,6 +115,7 @@ class WarpgroupMma {
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (batch == 0) previous_done();
+      load_codes(batch + kCodesAhead);
     }
   }
 

@@ -16,7 +16,7 @@
 
 namespace dq {
 
-constexpr int kPair = 2;
+constexpr int kPair = 2, kBoxTokens = kUnitTokens / kPair;
 constexpr int kAhead = 8;  // steps
 
 // Each of two warpgroups multiplies Panels panels. A gated pair of panels gives one panel of output.
@@ -65,8 +65,8 @@ class PersistentBlock {
     cluster_sync_shared();
   }
 
-  // One thread.
-  __device__ void load_stages(const TensorMap& x) const {
+  // One thread. x_end's box holds just the last tokens; the stage's rows past them are stale, and never stored.
+  __device__ void load_stages(const TensorMap& x, const TensorMap& x_end) const {
     auto schedule = make_schedule();
     if (!schedule.done()) {
       TileWeights<F, Stage>(p_, work_of(make_schedule().next()))
@@ -78,12 +78,14 @@ class PersistentBlock {
     while (!schedule.done()) {
       const Piece piece = schedule.next();
       const TileWeights<F, Stage> weights(p_, work_of(piece));
+      const int first_token = piece.first_unit * kUnitTokens;
+      const int tokens = min(piece.units * kUnitTokens, int(p_.tokens - first_token));
 #pragma unroll 1
       for (int step = 0; step < p_.chunks; ++step, cursor.advance(p_.stages)) {
         Stage& stage = stages_[cursor.slot];
         uint64_t* full = full_ + cursor.slot;
         Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
-        Barrier::arrive_and_expect_tx(full, piece.units * kUnitTokens * kRowBytes + weights.bytes(step));
+        Barrier::arrive_and_expect_tx(full, tokens * kRowBytes + weights.bytes(step));
         weights.for_each_run(step, stage, [&](auto& to, const char* from, int bytes) {
           bulk_copy(to, from, bytes, full, kEvictNormal);
         });
@@ -91,10 +93,11 @@ class PersistentBlock {
         if (piece.units < Tile::kUnits) weights.prefetch(step + kAhead, min(step + kAhead + 1, p_.chunks), stage);
 #pragma unroll
         for (int unit = 0; unit < Tile::kUnits; ++unit) {
-          if (unit >= piece.units) break;
-          const int token = unit * kUnitTokens + rank() * (kUnitTokens / kPair);
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&x, full, 0b11, kEvictNormal, stage.x[0] + token * kRowBytes, 0,
-                                                 piece.first_unit * kUnitTokens + token, step);
+          const int token = unit * kUnitTokens + rank() * kBoxTokens;
+          if (token >= tokens) break;
+          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(token + kBoxTokens <= tokens ? &x : &x_end, full, 0b11, kEvictNormal,
+                                                 stage.x[0] + token * kRowBytes, step * kChunkColumns,
+                                                 first_token + token);
         }
       }
     }
@@ -217,7 +220,8 @@ class PersistentBlock {
 template <class Tile, class Planned>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
     sm90_persistent(const __grid_constant__ PersistentProblem p, const __grid_constant__ TensorMap x,
-                    const __grid_constant__ TensorMap out, const __grid_constant__ TensorMap residual) {
+                    const __grid_constant__ TensorMap x_end, const __grid_constant__ TensorMap out,
+                    const __grid_constant__ TensorMap residual) {
   static_assert(Planned::kStage == sizeof(typename Tile::Stage) &&
                 Planned::kEpilogue == sizeof(typename Tile::Outputs));
   extern __shared__ __align__(1024) char shared[];
@@ -228,7 +232,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kLoaderRegisters>();
     if (warp <= Tile::kGroups && cute::elect_one_sync()) {
-      if (warp == 0) block.load_stages(x);
+      if (warp == 0) block.load_stages(x, x_end);
       else block.move_outputs(warp - 1, out, residual);
     }
     leave_cluster();

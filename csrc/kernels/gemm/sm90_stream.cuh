@@ -49,14 +49,14 @@ class StreamBlock {
 
   // For the experts' second GEMM. The first has waited for the routes, so L2 has them; they aim only a prefetch.
   __device__ void prefetch_expert(unsigned tile) const {
-    const auto route = bit_cast<Route>(__ldcg(reinterpret_cast<const int4*>(p_.routes) + tile / p_.channel_tiles));
-    if (route.tokens > 0) prefetch({p_, Work{int(tile % p_.channel_tiles), route.expert}});
+    if (const Work work = locate(p_, tile); work.tokens > 0) prefetch({p_, work});
   }
 
   // By one thread, whose addresses then stay in the uniform registers that bulk copies take them from.
+  // Only tile_tokens rows of x are loaded. The rest of a stage is stale, and reaches no sum that is stored.
   __device__ void produce(const Work& work, const TensorMap& x) const {
     const TileWeights<F, Stage> weights(p_, work);
-    const int end = steps_.first + steps_.count;
+    const int end = steps_.first + steps_.count, x_row = p_.x_stride ? work.first_token : 0;
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&x));
     if (!p_.routes) prefetch(weights);
     const uint64_t policy = p_.evict_weights ? kEvictFirst : kEvictNormal;
@@ -68,10 +68,14 @@ class StreamBlock {
       Stage& stage = stages_[cursor.slot];
       uint64_t* full = full_ + cursor.slot;
       if (step >= steps_.first + p_.stages) Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
-      Barrier::arrive_and_expect_tx(full, sizeof(stage.x) + weights.bytes(step));
+      Barrier::arrive_and_expect_tx(full, Stage::kChunks * p_.tile_tokens * kRowBytes + weights.bytes(step));
       weights.for_each_run(step, stage,
                            [&](auto& to, const char* from, int bytes) { bulk_copy(to, from, bytes, full, policy); });
-      cute::SM90_TMA_LOAD_3D::copy(&x, full, kEvictNormal, stage.x, 0, work.first_token, step * Stage::kChunks);
+#pragma unroll
+      for (int i = 0; i < Stage::kChunks; ++i) {
+        const int column = (step * Stage::kChunks + i) * kChunkColumns;
+        cute::SM90_TMA_LOAD_2D::copy(&x, full, kEvictNormal, stage.x[i], column, x_row);
+      }
     }
     admit_next_kernel();  // only now, so that its prefetch fills the gap between the two and delays nothing
   }
@@ -132,7 +136,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   block.init_barriers();
   if (p.routes && p.prefetch_steps && threadIdx.x == 0) block.prefetch_expert(blockIdx.x / p.splits);
   if (p.routes) wait_for_previous_kernel();
-  const Work work = locate(p, blockIdx.x / p.splits, Tile::kTokens);
+  const Work work = locate(p, blockIdx.x / p.splits);
   if (work.tokens == 0) return;
 
   const int warp = warp_index();
