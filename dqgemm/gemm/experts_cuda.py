@@ -91,19 +91,20 @@ def prepare(
 
     sizes = (pairs * x_width * 2, pairs * hidden_width * 2, pairs * second.width * 4, pairs * 4, routes * ROUTE_BYTES)
     offsets = list(itertools.accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
-    choices = (experts, index_dtype.itemsize)
+    choice_format = (experts, index_dtype.itemsize)
     into_hidden = Operands(x_width, x_width, 0, hidden_width, spread=True)
     into_results = Operands(hidden_width, hidden_width, 0, second.width, wide_output=True, spread=True)
-    if tokens == 1 and top_k <= experts and x_is_aligned and width % 8 == 0:
+    has_tile_for_each = routes == pairs
+    if tokens == 1 and has_tile_for_each and x_is_aligned and width % 8 == 0:
         dispatch = None
         into_hidden = into_hidden._replace(x_columns=width, x_stride=0, choice_bytes=index_dtype.itemsize)
         into_results = into_results._replace(choice_bytes=index_dtype.itemsize)
     else:
         counts = (pairs, top_k, first_plan.tile.tokens, routes)
-        sorting = struct.pack("q8i", x_stride, *choices, width, x_width // 8, *counts)
+        sorting = struct.pack("q8i", x_stride, *choice_format, width, x_width // 8, *counts)
         runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
         dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * experts)
-    summing = struct.pack("6i", *choices, second.width, width, top_k, float_type(weight_dtype))
+    summing = struct.pack("6i", *choice_format, second.width, width, top_k, float_type(weight_dtype))
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
         dispatch,

@@ -53,7 +53,7 @@ def bind(gemm: Gemm, plan: Plan, operands: Operands, index: int) -> Launcher:
         return bind_kernel(kernel, index, (blocks, 1), tile.threads, tail, shared_bytes, cluster, maps)
 
     def x_map(box_tokens: int) -> _C.TensorMap:
-        """No box may reach far past the last token: TMA fills a row with zeros more slowly than it loads one."""
+        """A box should end with the tokens: TMA fills a row with zeros more slowly than it loads one."""
         rows, stride = (gemm.tokens, operands.x_stride) if operands.x_stride else (1, operands.x_columns)
         return _C.TensorMap(X, 2, (operands.x_columns, rows), (2 * stride,), (CHUNK_COLUMNS, box_tokens), ROW_BYTES)
 

@@ -66,14 +66,14 @@ def skip_if_absent(tile, encoding):
 def test_variant(check_plans, tile, encoding):
     skip_if_absent(tile, encoding)
     long_k = 64 * (19 * tile.chunks - 1)  # laps every ring, and ends inside a step
-    assert check_plans(tile, encoding, 2 * tile.rows + 72, long_k, 2 * tile.tokens - 3)
+    assert check_plans(tile, encoding, 2 * tile.rows + 72, long_k, 2 * tile.tokens - 1)
     assert check_plans(tile, encoding, 8, 40, 1, extras=False)
 
 
 @pytest.mark.parametrize("tile", [tile for tile in all_tiles(DEFAULT) if tile.kernel != "persistent"], ids=name)
 def test_odd_width(check_plans, tile):
     skip_if_absent(tile, DEFAULT)
-    assert check_plans(tile, DEFAULT, tile.rows + 3, 1000, tile.tokens + 1)
+    assert check_plans(tile, DEFAULT, tile.rows + 3, 1000, 2 * tile.tokens - 1)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -81,11 +81,11 @@ def test_odd_width(check_plans, tile):
 def test_activation(check_plans, tile, activation):
     skip_if_absent(tile, DEFAULT)
     pairs_panels = tile.team_rows == 128 if tile.kernel == "persistent" else tile.rows % 128 == 0
-    tried = check_plans(tile, DEFAULT, 2 * 320, 576, tile.tokens + 2, activation)
+    tried = check_plans(tile, DEFAULT, 2 * 320, 576, 2 * tile.tokens - 1, activation)
     assert bool(tried) == (pairs_panels or not ACTIVATIONS[activation].gated)
 
 
-@pytest.mark.parametrize("tokens", [64, 129, 200, 700, 1024, 2111])
+@pytest.mark.parametrize("tokens", [64, 129, 160, 161, 200, 700, 1024, 2111])
 @pytest.mark.parametrize("tile", [tile for tile in all_tiles(DEFAULT) if tile.kernel == "persistent"], ids=name)
 def test_persistent_waves_and_tails(check_plans, tile, tokens):
     skip_if_absent(tile, DEFAULT)

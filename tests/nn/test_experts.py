@@ -7,6 +7,7 @@ from kernel_checks import in_poison
 
 import dqgemm
 from dqgemm import QuantExperts
+from dqgemm.decoder.kernels import Router
 from dqgemm.gemm import experts_cpu, experts_cuda
 from tests.gemm.reference import reference_experts
 from tests.layers import BF16, Wrapped, assert_close, captured, negative_view, randn
@@ -14,9 +15,9 @@ from tests.layers import BF16, Wrapped, assert_close, captured, negative_view, r
 EXPERTS, HIDDEN, INTERMEDIATE = 6, 136, 72
 
 
-def float_weights(device="cpu", hidden=HIDDEN, intermediate=INTERMEDIATE):
-    gate_up = randn(EXPERTS, 2 * intermediate, hidden, device=device) / hidden**0.5
-    return gate_up, randn(EXPERTS, hidden, intermediate, device=device) / intermediate**0.5
+def float_weights(device="cpu", hidden=HIDDEN, intermediate=INTERMEDIATE, experts=EXPERTS):
+    gate_up = randn(experts, 2 * intermediate, hidden, device=device) / hidden**0.5
+    return gate_up, randn(experts, hidden, intermediate, device=device) / intermediate**0.5
 
 
 def routed(tokens, device="cpu", hidden=HIDDEN, dtype=BF16):
@@ -98,16 +99,33 @@ def test_an_index_that_names_no_expert_contributes_nothing(layer, device):
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("choices", [[5], [3, 0, 3], [-1, 2, EXPERTS, 5], [1, 4, 0, 2, 5, 3], [2, -1, 5] * 6 + [0]])
+@pytest.mark.parametrize("choices", [[5], [3, 0, 3], [-1, 2, 12, 5], [11, 4, 0, 2, 5, 3, 9, 8, -1, 7], [2, -1, 5] * 6])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(HIDDEN, INTERMEDIATE), (67, 131), (2048, 768)])
-def test_a_lone_token_gives_the_same_bits_sorted_or_not(family, hidden, intermediate, choices, index_dtype):
-    layer = QuantExperts.from_float(*float_weights("cuda", hidden, intermediate))
-    index = torch.tensor([choices], dtype=index_dtype, device="cuda")
-    weights = torch.rand(index.shape, device="cuda")
-    aligned, unaligned = (in_poison(1, hidden, BF16, margin)[1][0, margin:-margin][None] for margin in (8, 1))
-    unaligned.copy_(aligned.normal_())  # which only the sorting can read
+def test_a_lone_token_gives_the_same_bits_unsorted(family, monkeypatch, hidden, intermediate, choices, index_dtype):
+    layer = QuantExperts.from_float(*float_weights("cuda", hidden, intermediate, experts=12))
+    index, weights = torch.tensor([choices], dtype=index_dtype, device="cuda"), torch.rand(1, len(choices)).cuda()
+    aligned, unaligned = (in_poison(1, hidden, BF16, margin)[1][:1, margin:-margin] for margin in (8, 1))
+    unaligned.copy_(aligned.normal_())
+    prepare, prepared = experts_cuda.prepare, []
+    with monkeypatch.context() as spying:
+        spying.setattr(experts_cuda, "prepare", lambda *args: prepared.append(prepare(*args)) or prepared[-1])
+        assert torch.equal(layer(aligned, index, weights), layer(unaligned, index, weights))
+    assert [steps.dispatch is None for steps in prepared] == [hidden % 8 == 0 and len(choices) <= 12, False]
     assert_right(layer, aligned, index, weights)
-    assert torch.equal(layer(aligned, index, weights), layer(unaligned, index, weights))
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_choices_written_by_the_kernel_before(family, tokens):
+    """In a graph, the experts' first launch starts while the router still runs."""
+    layer, x = QuantExperts.from_float(*float_weights("cuda")), routed(tokens, "cuda")[0]
+    router = Router(randn(EXPERTS, HIDDEN, device="cuda", dtype=BF16) / HIDDEN**0.5, 2, True)
+    graph, results = captured(lambda: [layer(x, *router(x)) for _ in range(4)])
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        routing = router(x)
+        torch.cuda.synchronize()
+        assert all(torch.equal(y, layer(x, *routing)) for y in results)
 
 
 def test_any_leading_shape_strides_and_routing_dtypes(layer, device):

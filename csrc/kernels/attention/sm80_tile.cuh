@@ -31,9 +31,10 @@ struct AttentionTile : Variant {
                        kResident = Resident;
   static constexpr int kRows = 16 * Strips * WarpsQ, kKeys = WarpKeys * WarpsK;
   static constexpr int kLoadingWarps = Wgmma ? 4 : kWarps;
-  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma, kRescalesLazily = kSplits;
-  static constexpr bool kHalf = Half;             // only the first 8 rows are used, so the others need no arithmetic
-  static constexpr bool kWholeStep = WarpsK > 1;  // it can also append before, and merge after
+  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma;
+  static constexpr bool kRescalesLazily = kSplits;  // it is decode that has long rows
+  static constexpr bool kHalf = Half;               // only the first 8 rows are used, so the others need no arithmetic
+  static constexpr bool kWholeStep = WarpsK > 1;    // it can also append before, and merge after
 
   using Queries = AtomTile<kRows, 2 * V::kKeyFeatures>;
   using Keys = AtomTile<kKeys, V::kKeyFeatures * V::kBits / 8>;

@@ -9,7 +9,7 @@ struct ChoiceFormat {
   int experts;
   int bytes;  // of an index: 4 or 8
 
-  // Or -1, if the pair names none. It goes past L1, so a look that came too early leaves nothing stale there.
+  // Or -1, if the pair names none. Read from L2, since a prefetching block asks before it has waited.
   __device__ int expert_of(const void* choices, int pair) const {
     const int64_t expert = bytes == 8 ? __ldcg(static_cast<const long long*>(choices) + pair)
                                       : __ldcg(static_cast<const int*>(choices) + pair);

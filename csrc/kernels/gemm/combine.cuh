@@ -20,27 +20,28 @@ struct Combine {
 constexpr int kCombineThreads = 128;
 constexpr int kChoicesAtOnce = 8;
 
-// Blocks along x are tokens; a thread takes four channels.
+// Blocks along x are tokens; a thread takes four channels. The launch bound frees registers for the loads in flight.
 template <class T>
 __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_constant__ Combine p) {
   admit_next_kernel();
   wait_for_previous_kernel();
   const int channel = (blockIdx.y * kCombineThreads + threadIdx.x) * 4;
+  const int lane = threadIdx.x % 32, column = min(channel, p.stride - 4);  // lanes past the end stay for the shuffles
   float totals[4] = {};
   for (int first = 0; first < p.top_k; first += kChoicesAtOnce) {
     // Each lane looks up one choice for all, so that the loads are in flight together.
     const int count = min(kChoicesAtOnce, p.top_k - first);
-    const int pair = blockIdx.x * p.top_k + first + min(int(threadIdx.x % 32), count - 1);
-    const unsigned place = p.places ? max(p.places[pair], 0) : pair;
+    const int pair = blockIdx.x * p.top_k + first + min(lane, count - 1);
+    const int place = p.places ? max(p.places[pair], 0) : pair;
     alignas(16) float results[kChoicesAtOnce][4] = {};
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {
-      const float* source = p.results + int64_t(__shfl_sync(~0u, place, i)) * p.stride + min(channel, p.stride - 4);
+      const float* source = p.results + int64_t(__shfl_sync(~0u, place, i)) * p.stride + column;
       if (i < count) reinterpret_cast<float4&>(results[i]) = *reinterpret_cast<const float4*>(source);
     }
     const int expert = p.format.expert_of(p.choices, pair);
     const float weight = load_float(p.weights, p.weight_type, pair);
-    const uint32_t chosen = __ballot_sync(~0u, expert >= 0 && threadIdx.x % 32 < count);
+    const uint32_t chosen = __ballot_sync(~0u, expert >= 0 && lane < count);
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {
       const float factor = __shfl_sync(~0u, weight, i);

@@ -60,7 +60,7 @@ __device__ inline Work locate(const Problem& p, unsigned tile) {
   }
   if (p.choices.experts) {
     const int expert = p.choices.expert_of(p.routes, token_tile);
-    return {channel_tile, expert, expert >= 0, token_tile};
+    return {channel_tile, expert, expert < 0 ? 0 : 1, token_tile};
   }
   const auto route = bit_cast<Route>(__ldcg(static_cast<const int4*>(p.routes) + token_tile));
   return {channel_tile, route.expert, route.tokens, route.first_token};

@@ -15,10 +15,11 @@ template <class F, class Stage, int Panels, int Chunks, Scaling How>
 class WarpgroupMma {
   using Decoder = Dequantizer<F, How>;
   static constexpr int kSums = Stage::kTokens / 2, kGroups = F::records_in(Chunks);
-  // Fragments per wgmma batch. A stage must make an even number of batches, as two buffers take turns; the largest
-  // accumulators also leave room for only the smaller buffers.
-  static constexpr int kBatch = Chunks * Panels % 2 || Panels * kSums >= 96 ? 2 : 4;
-  static constexpr int kCodesAhead = 2;  // batches; a whole stage's codes would leave no registers for zero points
+  // Fragments per wgmma batch. Two take fewer registers and are as fast, except with the fewest tokens.
+  static constexpr int kBatch = Stage::kTokens == 8 ? 4 : 2;
+  static_assert(Chunks * Panels * 4 / kBatch % 2 == 0, "two buffers take turns");
+  // Batch i needs none of the codes after the i-th. Loading a whole stage's would leave no registers for zero points.
+  static constexpr int kCodesAhead = 2;
 
  public:
   float sums[Panels][kSums];
@@ -28,9 +29,9 @@ class WarpgroupMma {
     for (int i = 0; i < Panels * kGroups; ++i) decoders_[i / kGroups][i % kGroups].set_range(p.exponent);
   }
 
-  // Multiplies the first Tokens tokens of the ring's next `count` stages. slice_at(step) is this warpgroup's part.
-  template <int Tokens = Stage::kTokens, class Ring, class SliceAt>
-  __device__ void run(Ring& ring, int count, SliceAt slice_at) {
+  // Multiplies the first Tokens tokens of the ring's next `count` stages.
+  template <int Tokens = Stage::kTokens, class Ring>
+  __device__ void run(Ring& ring, int count, const Slice& slice) {
     __builtin_assume(count > 0);  // otherwise ptxas sees the accumulators written mid-pipeline, and serializes it
     for_each_sum<Tokens / 2>([](float& sum) {
       sum = 0;
@@ -38,7 +39,7 @@ class WarpgroupMma {
     });
     if constexpr (Decoder::kScalesSums) {
       for (int step = 0; step < count; ++step) {
-        add_scaled_groups(ring.acquire(), slice_at(step));
+        add_scaled_groups(ring.acquire(), slice);
         ring.release();
       }
     } else {
@@ -46,7 +47,7 @@ class WarpgroupMma {
         wgmma<typename F::T, Tokens>(a, b, sums[panel], true);
       };
       for (int step = 0; step < count; ++step) {
-        multiply(ring.acquire(), slice_at(step), issue, [&] { ring.release_previous_if(step > 0); });
+        multiply(ring.acquire(), slice, issue, [&] { ring.release_previous_if(step > 0); });
       }
       cute::warpgroup_wait<0>();
       ring.release();

@@ -144,7 +144,7 @@ class PersistentBlock {
     for (auto schedule = make_schedule(); !schedule.done(); phase ^= 1) {
       const Piece piece = schedule.next();
       with_units(piece.units, [&]<int Units>() {
-        mma.template run<Units * kUnitTokens>(ring, p_.chunks, [&](int) { return Slice{group * Tile::kPanels}; });
+        mma.template run<Units * kUnitTokens>(ring, p_.chunks, Slice{group * Tile::kPanels});
         float2 biases[Tile::kOutputPanels][2];
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kOutputPanels; ++i) {

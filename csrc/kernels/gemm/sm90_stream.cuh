@@ -38,12 +38,20 @@ class StreamBlock {
         split_(blockIdx.x % p.splits),
         steps_(p, Stage::kChunks, split_) {}
 
-  __device__ void init_barriers() const {
+  __device__ void prepare() const {
     if (threadIdx.x < p_.stages) {
       Barrier::init(full_ + threadIdx.x, 1);
       Barrier::init(empty_ + threadIdx.x, Tile::kConsumers / 32);
-      cutlass::arch::fence_view_async_shared();
     }
+    // Past the end of K the activations are zero, so any codes will do, and any earlier step's scales; NaN will not.
+    if (Stage::kRecords > 1 && steps_.count <= p_.stages) {
+      uint4* records = reinterpret_cast<uint4*>(stages_[steps_.count - 1].records);
+#pragma unroll
+      for (int i = 0; i < sizeof(Stage::records) / 16; i += Tile::kThreads) {
+        if (i + threadIdx.x < sizeof(Stage::records) / 16) records[i + threadIdx.x] = {};
+      }
+    }
+    cutlass::arch::fence_view_async_shared();
     __syncthreads();
   }
 
@@ -86,11 +94,7 @@ class StreamBlock {
     const int panel = group_n * Tile::kPanels, chunk = group_k * Tile::kChunks;
     typename Tile::Mma mma(p_);
     RingReader<Stage> ring(stages_, full_, empty_, p_.stages);
-    mma.run(ring, steps_.count, [&](int i) {
-      // Past the end of K the activations are zero and any codes will do, but stale scales could be NaN.
-      const bool in_range = (steps_.first + i) * Stage::kChunks + chunk < p_.chunks;
-      return Slice{panel, chunk, in_range ? F::record_at(chunk * kChunkColumns) : 0};
-    });
+    mma.run(ring, steps_.count, Slice{panel, chunk, F::record_at(chunk * kChunkColumns)});
 
     const TileWriter<typename F::T> writer(p_, work, Tile::kRows, Tile::kConsumers);
     cutlass::arch::NamedBarrier::sync(Tile::kConsumers, 0);  // the stages become the partial sums
@@ -133,7 +137,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
                 Planned::kEpilogue == sizeof(typename Tile::Partials));
   extern __shared__ __align__(1024) char shared[];
   const StreamBlock<Tile> block(p, shared);
-  block.init_barriers();
+  block.prepare();
   if (p.routes && p.prefetch_steps && threadIdx.x == 0) block.prefetch_expert(blockIdx.x / p.splits);
   if (p.routes) wait_for_previous_kernel();
   const Work work = locate(p, blockIdx.x / p.splits);
