@@ -78,10 +78,8 @@ class Tile(NamedTuple):
             return self
         groups = encoding.records_in(self.team_chunks)
         group_sums = groups * self.team_rows * self.tokens // 128
-        is_large = self.team_rows > PANEL_ROWS or self.tokens > 64
-        is_tight = is_large and self.resident > 1 and (self.tokens > 16 or self.resident * self.threads > TIGHT_THREADS)
-        splits_scales = not self.scale_sums and encoding.scale_dtype != encoding.dtype
-        crowded = is_tight and (splits_scales or (encoding.record_span, encoding.bits) != (128, 4))
+        is_tight = self.team_rows > PANEL_ROWS and self.tokens > 16 and self.resident * self.threads > TIGHT_THREADS
+        crowded = is_tight and (groups > 2 or encoding.bits == 8 or encoding.scale_dtype != encoding.dtype)
         return self._replace(
             scale_sums=self.scale_sums and group_sums <= MAX_GROUP_SUMS, resident=self.resident - crowded
         )

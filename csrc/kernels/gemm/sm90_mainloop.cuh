@@ -15,8 +15,8 @@ template <class F, class Stage, int Panels, int Chunks, Scaling How>
 class WarpgroupMma {
   using Decoder = Dequantizer<F, How>;
   static constexpr int kSums = Stage::kTokens / 2, kGroups = F::records_in(Chunks);
-  // Fragments per wgmma batch. Two take fewer registers and are as fast, except with the fewest tokens.
-  static constexpr int kBatch = Stage::kTokens == 8 ? 4 : 2;
+  // Fragments per wgmma batch. Two take fewer registers and are as fast, except in the leanest loop of all.
+  static constexpr int kBatch = Stage::kTokens == 8 && Decoder::kScalesSums && kGroups == 1 ? 4 : 2;
   static_assert(Chunks * Panels * 4 / kBatch % 2 == 0, "two buffers take turns");
   // Batch i needs none of the codes after the i-th. Loading a whole stage's would leave no registers for zero points.
   static constexpr int kCodesAhead = 2;
