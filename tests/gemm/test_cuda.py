@@ -145,12 +145,12 @@ def test_a_weight_written_by_the_kernel_before(family, tokens):
 @pytest.mark.parametrize("span", [32, 64, 128])
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_what_an_earlier_kernel_left_in_shared_memory_is_harmless(family, tokens, span):
-    """The first call fills every SM's stages with NaN. The second has a ragged K and too few tokens to cover them."""
+    """The spoilt weight fills every SM's stages with NaN. The next call, with its ragged K, does not cover them all."""
     spoilt, packed = random_weight(32768, 4096), random_weight(4096, 64 * 5, DEFAULT._replace(record_span=span))
     for tensor in (spoilt.words, spoilt.records):
         tensor.view(torch.uint8).fill_(0xFF)
     nans, x = torch.full_like(activations(16, 4096), math.nan), activations(tokens + 1, 64 * 5)
-    dqgemm.linear(x, packed)
+    dqgemm.linear(x, packed)  # loads its kernel, so that nothing comes between the next two
     dqgemm.linear(nans, spoilt)
     assert_right(dqgemm.linear(x, packed), x, packed)
 
