@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 
-from dqgemm.gemm.cost import CONSTANTS, CONSTANTS_FILE, microseconds
-from dqgemm.gemm.problem import Gemm, Plan
-from dqgemm.gemm.tiles import Tile
+from dqgemm.gemm.cuda.cost import CONSTANTS, CONSTANTS_FILE, microseconds
+from dqgemm.gemm.cuda.problem import Gemm, Plan
+from dqgemm.gemm.cuda.tiles import Tile
 from dqgemm.quant import empty_packed
 from dqgemm.runtime import Device
 

@@ -27,7 +27,7 @@ import json, os, sys, dqgemm
 status = open("/proc/self/status").read()
 from dqgemm.cli import main
 from transformers import LlamaForCausalLM
-import dqgemm.integrations.prepack
+import dqgemm.integrations.transformers.prepack
 before = os.times()
 {statement}
 user, system, _, _, wall = (end - start for start, end in zip(before, os.times()))

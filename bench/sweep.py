@@ -16,12 +16,12 @@ import torch
 
 from bench.shapes import MODELS
 from bench.timing import check, cold_copies, time_graph
-from dqgemm.gemm.cost import microseconds
-from dqgemm.gemm.cuda import dequantize
-from dqgemm.gemm.launch import Launcher, Operands, bind
-from dqgemm.gemm.plan import candidates
-from dqgemm.gemm.problem import Gemm, Plan
-from dqgemm.gemm.variants import gemm_kernel
+from dqgemm.gemm.cuda.backend import dequantize
+from dqgemm.gemm.cuda.cost import microseconds
+from dqgemm.gemm.cuda.launch import Launcher, Operands, bind
+from dqgemm.gemm.cuda.plan import candidates
+from dqgemm.gemm.cuda.problem import Gemm, Plan
+from dqgemm.gemm.cuda.variants import gemm_kernel
 from dqgemm.quant import WeightFormat, empty_packed
 from dqgemm.runtime import Device, compile_all, current_stream, device_facts
 

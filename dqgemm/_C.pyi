@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import ClassVar
 
 # csrc/runtime. All but TensorMap raise RuntimeError without a driver for CUDA 13.
 
@@ -45,7 +46,15 @@ class Launch:
     ) -> None: ...
     def __call__(self, stream: int, /, *pointers: int) -> None: ...
 
-# csrc/cpu
+# csrc/cpu, and the enums that it shares with the CUDA kernels
+
+class FloatType:
+    __members__: ClassVar[dict[str, FloatType]]
+    value: int
+
+class Activation:
+    __members__: ClassVar[dict[str, Activation]]
+    value: int
 
 _Matrix = tuple[int, int, int, int]
 

@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dqgemm import _autoregister
+from dqgemm.convert import quantize_model
 from dqgemm.decoder import Decoder
-from dqgemm.gemm.operator import linear
-from dqgemm.nn import QuantExperts, QuantLinear, quantize_model
+from dqgemm.gemm.linear import linear
+from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.quant import (
     PackedWeight,
     QuantizedWeight,
@@ -20,8 +21,8 @@ from dqgemm.quant import (
 )
 
 if TYPE_CHECKING:
-    from dqgemm.integrations.pretrained import from_pretrained as from_pretrained
     from dqgemm.integrations.quantizer import DqgemmConfig as DqgemmConfig
+    from dqgemm.integrations.transformers.pretrained import from_pretrained as from_pretrained
 
 __version__ = "0.1.0"
 
@@ -43,7 +44,10 @@ __all__ = [
 ]
 
 # These import transformers, which is optional and slow to import. So `import *` leaves them out.
-_LAZY = {"DqgemmConfig": "dqgemm.integrations.quantizer", "from_pretrained": "dqgemm.integrations.pretrained"}
+_LAZY = {
+    "DqgemmConfig": "dqgemm.integrations.quantizer",
+    "from_pretrained": "dqgemm.integrations.transformers.pretrained",
+}
 
 
 def __getattr__(name: str) -> Any:

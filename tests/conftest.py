@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dqgemm.runtime import clear_plans
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -48,13 +50,6 @@ FAMILIES = [pytest.param(name, marks=pytest.mark.gpu) for name in ("multistage",
 
 @contextmanager
 def using_family(name, monkeypatch):
-    from dqgemm.attention import cuda as attention
-    from dqgemm.gemm import cuda as gemm
-
-    def clear_plans():
-        attention.clear_plans()
-        gemm.clear_plans()
-
     monkeypatch.setenv("DQGEMM_KERNELS", name)
     clear_plans()
     yield

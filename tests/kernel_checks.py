@@ -6,7 +6,7 @@ import math
 import torch
 
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
-from dqgemm.gemm.tiles import Encoding
+from dqgemm.gemm.cuda.tiles import Encoding
 from dqgemm.quant import QuantizedWeight, dequantize, prepack
 from tests.gemm.reference import reference_linear
 

@@ -9,11 +9,12 @@ import re
 import pytest
 from kernel_checks import BF16, ENCODINGS, F16, F32
 
-from dqgemm.attention import variants as attention
-from dqgemm.attention.tiles import Mode, Variant
+from dqgemm.attention.cuda import variants as attention
+from dqgemm.attention.cuda.tiles import Mode, Variant
 from dqgemm.decoder import kernels as decoder
-from dqgemm.gemm import variants as gemm
-from dqgemm.gemm.plan import stage_counts, tiles_for
+from dqgemm.experts import kernels as experts
+from dqgemm.gemm.cuda import variants as gemm
+from dqgemm.gemm.cuda.plan import stage_counts, tiles_for
 from dqgemm.runtime import compile_all, compile_kernel, typical_device
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_120"]
@@ -45,8 +46,8 @@ def gemm_jobs(arch):
                 gated = activation == "geglu"
                 stages = stage_counts(tile, encoding, gated, device)[-1]
                 yield gemm.gemm_kernel(tile, encoding, stages, activation), tile.shared_bytes(encoding, gated, stages)
-    small = [gemm.reduce_kernel(tile, F16), gemm.dequantize_kernel(encoding), gemm.combine_kernel(BF16)]
-    yield from ((kernel, 0) for kernel in [*small, gemm.GATHER, gemm.DISPATCH])
+    small = [gemm.reduce_kernel(tile, F16), gemm.dequantize_kernel(encoding)]
+    yield from ((kernel, 0) for kernel in [*small, gemm.GATHER, *experts.kernels([BF16])])
 
 
 def attention_jobs(arch):

@@ -36,7 +36,7 @@ Kernels find_kernels() {
 
 Matrix to_matrix(const MatrixFields& fields) {
   const auto [data, dtype, row_stride, column_stride] = fields;
-  return {reinterpret_cast<char*>(data), Dtype(dtype), row_stride, column_stride};
+  return {reinterpret_cast<char*>(data), FloatType(dtype), row_stride, column_stride};
 }
 
 Weight to_weight(const WeightFields& fields) {
@@ -50,7 +50,7 @@ Weight to_weight(const WeightFields& fields) {
           records_per_panel,
           bits,
           span,
-          Dtype(scale_dtype),
+          FloatType(scale_dtype),
           has_zeros};
 }
 
@@ -60,6 +60,16 @@ Weight to_weight(const WeightFields& fields) {
 void dq::bind_cpu(py::module_& module) {
   using namespace cpu;
   static const Kernels kernels = find_kernels();
+
+  py::enum_<FloatType>(module, "FloatType")
+      .value("float16", FloatType::kF16)
+      .value("bfloat16", FloatType::kBf16)
+      .value("float32", FloatType::kF32);
+  py::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh);
 
   module.def("cpu_kernels", [] {
     std::vector<std::string> names;
@@ -72,7 +82,7 @@ void dq::bind_cpu(py::module_& module) {
       [](size_t kernel, int threads, int64_t tokens, MatrixFields x, WeightFields weight, MatrixFields bias,
          MatrixFields residual, MatrixFields out, int function, bool gated) {
         linear({tokens, to_matrix(x), to_weight(weight), to_matrix(bias), to_matrix(residual), to_matrix(out),
-                Function(function), gated},
+                Activation(function), gated},
                kernels.at(kernel).second, threads);
       },
       py::call_guard<py::gil_scoped_release>());

@@ -56,20 +56,21 @@ DQ_INLINE T read(const char* array, int64_t index) {
   return value;
 }
 
-DQ_INLINE void widen(const char* __restrict from, Dtype dtype, int count, float* __restrict to, int64_t stride = 1) {
-  if (dtype == Dtype::kFloat16) {
+DQ_INLINE void widen(const char* __restrict from, FloatType dtype, int count, float* __restrict to,
+                     int64_t stride = 1) {
+  if (dtype == FloatType::kF16) {
     for (int i = 0; i < count; ++i) to[i] = from_float16(read<uint16_t>(from, i * stride));
-  } else if (dtype == Dtype::kBfloat16) {
+  } else if (dtype == FloatType::kBf16) {
     for (int i = 0; i < count; ++i) to[i] = from_bfloat16(read<uint16_t>(from, i * stride));
   } else {
     for (int i = 0; i < count; ++i) to[i] = read<float>(from, i * stride);
   }
 }
 
-DQ_INLINE void narrow(const float* from, int count, Dtype dtype, void* to) {
-  if (dtype == Dtype::kFloat16) {
+DQ_INLINE void narrow(const float* from, int count, FloatType dtype, void* to) {
+  if (dtype == FloatType::kF16) {
     for (int i = 0; i < count; ++i) static_cast<uint16_t*>(to)[i] = to_float16(from[i]);
-  } else if (dtype == Dtype::kBfloat16) {
+  } else if (dtype == FloatType::kBf16) {
     for (int i = 0; i < count; ++i) static_cast<uint16_t*>(to)[i] = to_bfloat16(from[i]);
   } else {
     std::memcpy(to, from, count * sizeof(float));

@@ -56,11 +56,11 @@ void add(const Matrix& matrix, int64_t row, int64_t start, int count, float* val
   for (int i = 0; i < count; ++i) values[i] += terms[i];
 }
 
-float activate(Function function, float y) {
+float activate(Activation function, float y) {
   constexpr float kSqrtHalf = 0.70710678f, kSqrt8OverPi = 1.59576912f;
-  if (function == Function::kGelu) return 0.5f * y * std::erfc(-kSqrtHalf * y);
+  if (function == Activation::kGelu) return 0.5f * y * std::erfc(-kSqrtHalf * y);
   // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
-  const float logit = function == Function::kSilu ? y : kSqrt8OverPi * y * (1.0f + 0.044715f * y * y);
+  const float logit = function == Activation::kSilu ? y : kSqrt8OverPi * y * (1.0f + 0.044715f * y * y);
   return y / (1.0f + std::exp(-logit));
 }
 
@@ -68,7 +68,7 @@ float activate(Function function, float y) {
 void finish(const Problem& problem, int64_t token, int64_t start, int count, float* sums) {
   float* values = sums + start;
   add(problem.bias, 0, start, count, values);
-  if (problem.function != Function::kNone) {
+  if (problem.function != Activation::kNone) {
     for (int i = 0; i < count; ++i) values[i] = activate(problem.function, values[i]);
   }
   if (problem.gated) {

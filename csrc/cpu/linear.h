@@ -1,11 +1,10 @@
 #pragma once
 
+#include "kernels/gemm/activation.h"
 #include "operands.h"
 #include "tile.h"
 
 namespace dq::cpu {
-
-enum class Function { kNone, kSilu, kGelu, kGeluTanh };
 
 // out = function(x W^T + bias) + residual. If gated, W is [gate; up] and out = function(gate) * up + residual.
 struct Problem {
@@ -13,7 +12,7 @@ struct Problem {
   Matrix x;  // the only matrix whose column stride may differ from 1
   Weight weight;
   Matrix bias, residual, out;
-  Function function;
+  Activation function;
   bool gated;
 };
 

@@ -3,17 +3,17 @@
 
 #include <cstdint>
 
+#include "kernels/common/float_type.h"
+
 namespace dq::cpu {
 
 constexpr int kPanelRows = 64;
 
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
-
-constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr int size_of(FloatType dtype) { return dtype == FloatType::kF32 ? 4 : 2; }
 
 struct Matrix {
   char* data;  // null for an absent bias or residual
-  Dtype dtype;
+  FloatType dtype;
   int64_t row_stride, column_stride;  // in elements
 
   char* at(int64_t row, int64_t column) const {
@@ -28,7 +28,7 @@ struct Weight {
   const int32_t* columns;  // null without act-order
   int64_t out_features, in_features, stored_columns, records_per_panel;
   int bits, record_span;
-  Dtype scale_dtype;
+  FloatType scale_dtype;
   bool has_zeros;
 
   int64_t panels() const { return (out_features + kPanelRows - 1) / kPanelRows; }

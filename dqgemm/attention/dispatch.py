@@ -2,7 +2,7 @@
 
 from torch import Tensor, is_grad_enabled, no_grad
 
-from dqgemm.attention import backend, library
+from dqgemm.attention import backend, operators
 from dqgemm.attention.call import Append, Keys, Queries, Result, Scores, Splits
 from dqgemm.runtime.tracing import needs_operator
 
@@ -23,9 +23,9 @@ def attend(
     if is_grad_enabled() and (sources := _requiring_grad(q, *values)):
         with no_grad():
             out, lse, dropped = attend(queries, keys, scores, append, splits, probabilities)
-        return Result(library.forward_only(out, sources), library.forward_only(lse, sources), dropped)
+        return Result(operators.forward_only(out, sources), operators.forward_only(lse, sources), dropped)
     indices = (queries.offsets, keys.lengths, keys.offsets, keys.table, keys.slots, keys.left_pad, splits.each)
-    route = library if needs_operator(q, *values, keys.k.scales, keys.v.scales, *indices) else backend
+    route = operators if needs_operator(q, *values, keys.k.scales, keys.v.scales, *indices) else backend
     return route.attend(queries, keys, scores, append, splits, probabilities)
 
 
@@ -33,8 +33,8 @@ def merge(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     if is_grad_enabled() and (sources := _requiring_grad(outputs, lses)):
         with no_grad():
             out, lse = merge(outputs, lses)
-        return library.forward_only(out, sources), library.forward_only(lse, sources)
-    route = library if needs_operator(outputs, lses) else backend
+        return operators.forward_only(out, sources), operators.forward_only(lse, sources)
+    route = operators if needs_operator(outputs, lses) else backend
     return route.merge(outputs, lses)
 
 

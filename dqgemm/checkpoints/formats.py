@@ -12,7 +12,7 @@ from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.gptq import GptqReader
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Reader
-from dqgemm.nn.header import METHOD
+from dqgemm.quant.header import METHOD
 
 READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,

@@ -2,9 +2,8 @@
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
-from dqgemm.nn.header import FORMAT_VERSION, read_header
-from dqgemm.nn.packed_module import checked_weight
 from dqgemm.quant import PackedWeight
+from dqgemm.quant.header import FORMAT_VERSION, checked_weight, read_header
 from dqgemm.quant.interleave import deinterleave_records
 
 

@@ -61,9 +61,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
-    from dqgemm.integrations.pretrained import load_model
     from dqgemm.integrations.quantizer import requested_config
-    from dqgemm.integrations.source import Source
+    from dqgemm.integrations.transformers.pretrained import load_model
+    from dqgemm.integrations.transformers.source import Source
 
     config = requested_config(args.bits, args.group_size, args.symmetric)
     try:

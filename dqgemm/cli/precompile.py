@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 from dqgemm import _C
-from dqgemm.attention import variants as attention_variants
-from dqgemm.attention.tiles import WIDEST_FOR_ONE_WARP
+from dqgemm.attention.cuda import variants as attention_variants
+from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
 from dqgemm.cli.options import parse_group_size, parse_positive
 from dqgemm.decoder import kernels as decoder_kernels
-from dqgemm.gemm import variants
+from dqgemm.experts import kernels as experts_kernels
+from dqgemm.gemm.cuda import variants
 from dqgemm.runtime import cache, compile_all, compiler, device_facts
 from dqgemm.runtime.device import arch_name
 
@@ -46,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     scale_dtypes = [SCALE_DTYPES[name] for name in scale_names]
     formats = (dtypes, arguments.bits, arguments.group_size, SYMMETRIES[arguments.symmetric], scale_dtypes)
     jobs = list(dict.fromkeys((kernel, arch) for arch in archs for kernel in variants.kernels(arch, *formats)))
+    jobs += ((kernel, arch) for arch in archs for kernel in experts_kernels.kernels(dtypes))
     if arguments.head_size:
         heads = (dtypes, arguments.head_size, arguments.kv_bits)
         jobs += ((kernel, arch) for arch in archs for kernel in attention_variants.kernels(arch, *heads))

@@ -24,8 +24,8 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     require_transformers("prepack")
     from dqgemm.checkpoints.writer import check_destination
-    from dqgemm.integrations.prepack import prepack_checkpoint
-    from dqgemm.integrations.source import Source
+    from dqgemm.integrations.transformers.prepack import prepack_checkpoint
+    from dqgemm.integrations.transformers.source import Source
 
     check_destination(args.out, Path(args.source), args.force)  # before a download, too
     source = Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision)

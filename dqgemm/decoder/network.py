@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
-from dqgemm.decoder.kernels import Norm, Router
+from dqgemm.convert.fused_experts import gated_activation
+from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.projection import Projection
-from dqgemm.gemm.experts import run_experts
+from dqgemm.experts.operators import run_experts
+from dqgemm.experts.router import Router
 from dqgemm.nn import QuantLinear
-from dqgemm.nn.fused_experts import gated_activation
 
 PAGE_SIZE = 64
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from dqgemm.attention.checks import MAX_FEATURES
-from dqgemm.decoder.kernels import MOST_CHOICES, VECTOR, WIDEST
+from dqgemm.convert.fused_experts import gated_activation
+from dqgemm.decoder.kernels import VECTOR, WIDEST
+from dqgemm.experts.router import MOST_CHOICES
 from dqgemm.nn import QuantExperts, QuantLinear
-from dqgemm.nn.fused_experts import gated_activation
 from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dqgemm import _C
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -36,8 +38,17 @@ ACTIVATIONS = {
 }
 
 
+def kernel_function(activation: str | None) -> int:
+    """The number by which kernels know the activation's function."""
+    return _C.Activation.__members__[ACTIVATIONS[activation].function if activation else "none"].value
+
+
+def is_gated(activation: str | None) -> bool:
+    return activation is not None and ACTIVATIONS[activation].gated
+
+
 def output_width(out_features: int, activation: str | None) -> int:
-    return out_features // 2 if activation is not None and ACTIVATIONS[activation].gated else out_features
+    return out_features // 2 if is_gated(activation) else out_features
 
 
 def activate(y: Tensor, activation: str | None) -> Tensor:

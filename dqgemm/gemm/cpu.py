@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from dqgemm import _C
-from dqgemm.gemm.activations import ACTIVATIONS
+from dqgemm.gemm.activations import ACTIVATIONS, is_gated, kernel_function
 from dqgemm.quant import PackedWeight, check_packed
+from dqgemm.runtime.names import FLOAT_TYPES
 
-# The values of the enums Dtype and Function.
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
-_EPILOGUES = {None: (0, False)} | {name: (_FUNCTIONS[each.function], each.gated) for name, each in ACTIVATIONS.items()}
+_EPILOGUES = {name: (kernel_function(name), is_gated(name)) for name in (None, *ACTIVATIONS)}
 _ABSENT = (0, 0, 0, 0)
 
 
@@ -52,7 +50,7 @@ def run(
         form.records_per_panel,
         form.bits,
         form.record_span,
-        _DTYPES[form.scale_dtype],
+        FLOAT_TYPES[form.scale_dtype],
         form.has_zeros,
     )
     _C.cpu_linear(
@@ -73,4 +71,4 @@ def _matrix(tensor: Tensor | None) -> tuple[int, int, int, int]:
     if tensor is None:
         return _ABSENT
     row_stride, column_stride = tensor.stride() if tensor.dim() == 2 else (tensor.size(-1), 1)
-    return tensor.data_ptr(), _DTYPES[tensor.dtype], row_stride, column_stride
+    return tensor.data_ptr(), FLOAT_TYPES[tensor.dtype], row_stride, column_stride

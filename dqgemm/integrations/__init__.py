@@ -1,11 +1,12 @@
 """dqgemm in other libraries. Importing this package registers our quantizer and attention with transformers."""
 
 try:
-    import transformers.core_model_loading  # noqa: F401  (new in version 5)
+    from transformers import core_model_loading  # noqa: F401  (new in version 5)
 except ImportError as error:
     raise ImportError(f"this needs transformers 5: pip install 'transformers>=5.17' ({error})") from error
 
-from dqgemm.integrations import attention, quantizer
+from dqgemm.integrations import quantizer
+from dqgemm.integrations.transformers import attention
 
 attention.register()
 quantizer.register()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dqgemm.nn.samples import Calibration, token_samples
+from dqgemm.convert.samples import Calibration, token_samples
 
 CHARACTERS_PER_TOKEN = 32  # far more than any text averages; the rest of a long file is not read
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dqgemm.convert.fused_experts import experts_activation
 from dqgemm.gemm.activations import activate
-from dqgemm.nn.fused_experts import experts_activation
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 

@@ -15,9 +15,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
 from dqgemm.checkpoints.native import NativeReader, check_version
-from dqgemm.integrations.plan import Plan
-from dqgemm.integrations.steps import Recipe, Step
-from dqgemm.nn.header import FORMAT_VERSION, METHOD
+from dqgemm.integrations.transformers.plan import Plan
+from dqgemm.integrations.transformers.steps import Recipe, Step
+from dqgemm.quant.header import FORMAT_VERSION, METHOD
 from dqgemm.quant.quantized import check_scheme
 
 

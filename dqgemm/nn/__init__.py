@@ -1,7 +1,16 @@
-"""Modules that hold packed weights, and the conversion of a float model to them."""
+"""Modules that hold packed weights."""
 
-from dqgemm.nn.convert import quantize_model
+from importlib import import_module
+from typing import Any
+
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear
 
 __all__ = ["QuantExperts", "QuantLinear", "quantize_model"]
+
+
+def __getattr__(name: str) -> Any:
+    """Programs import quantize_model from here too. It is fetched late, because its package imports this one."""
+    if name != "quantize_model":
+        raise AttributeError(f"module 'dqgemm.nn' has no attribute {name!r}")
+    return import_module("dqgemm.convert").quantize_model

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dqgemm.experts.operators import dequantize_expert, pack_experts, padded_rows, run_experts
 from dqgemm.gemm.checks import check_gated
-from dqgemm.gemm.experts import dequantize_expert, pack_experts, padded_rows, run_experts
 from dqgemm.nn.packed_module import PackedModule
 from dqgemm.quant import PackedWeight, empty_packed, join
 from dqgemm.quant.interleave import deinterleave_records

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from dqgemm.gemm.checks import check_bias
-from dqgemm.gemm.flatten import flatten_weight
-from dqgemm.gemm.library import dequantize_op
-from dqgemm.gemm.operator import linear
+from dqgemm.gemm.linear import linear
+from dqgemm.gemm.operators import dequantize_op
 from dqgemm.nn.packed_module import PackedModule
 from dqgemm.nn.weight_view import WeightView
 from dqgemm.quant import PackedWeight, QuantizedWeight, check_packed, dequantize, empty_packed, prepack, quantize
+from dqgemm.quant.header import flatten_weight
 
 
 class QuantLinear(PackedModule, nn.Linear):

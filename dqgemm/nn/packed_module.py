@@ -7,12 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from dqgemm.nn.header import read_header, write_header
-from dqgemm.quant import PackedWeight, WeightFormat, check_packed, to_device
-from dqgemm.quant.placement import span_and_columns
+from dqgemm.quant import PackedWeight, WeightFormat
+from dqgemm.quant.header import TENSORS, checked_weight, read_header, write_header
 from dqgemm.quant.storage import ALIGNMENT, allocate
-
-_TENSORS = PackedWeight._fields[1:]
 
 
 class _Slot(NamedTuple):
@@ -32,7 +29,7 @@ class PackedModule(nn.Module):
 
     def _set_packed(self, prefix: str, packed: PackedWeight) -> None:
         header = write_header(packed.format, packed.words.device)
-        keys = tuple(prefix + name for name in ("header", *_TENSORS))
+        keys = tuple(prefix + name for name in ("header", *TENSORS))
         for key, tensor in zip(keys, (header, *packed[1:]), strict=True):
             self.register_buffer(key, tensor)
         # A new dict, because shallow copies of a module share the old one.
@@ -136,24 +133,3 @@ def _read_state(state_dict: dict[str, Any], prefix: str, slot: _Slot) -> PackedW
         if (theirs := getattr(format, field)) != (ours := getattr(slot.format, field)):
             raise ValueError(f"it has {field}={theirs}, but the layer has {field}={ours}")
     return checked_weight(format, tensors)
-
-
-def checked_weight(format: WeightFormat, tensors: list[Any]) -> PackedWeight:
-    """A weight from tensors that came out of a file, once it is safe to index by them."""
-    packed = to_device(PackedWeight(format, *tensors), tensors[0].device)  # a mapped file's tensors may be misaligned
-    check_packed(packed)
-    columns, g_idx = packed.columns, packed.g_idx
-    if columns is not None and g_idx is not None and not columns.is_meta:
-        if ((columns < -1) | (columns >= format.in_features)).any():
-            raise ValueError("its act-order columns are out of range")
-        in_range = ((g_idx >= 0) & (g_idx < format.records_per_panel)).all()
-        layout = (format.record_span, format.stored_columns)
-        if not in_range or span_and_columns(format.in_features, format.group_size, g_idx) != layout:
-            raise ValueError("its g_idx contradicts its header")
-    return packed
-
-
-def packed_state(prefix: str, packed: PackedWeight) -> dict[str, Tensor]:
-    """The entries that a state dict has for one weight."""
-    tensors = zip(("header", *_TENSORS), (write_header(packed.format, packed.words.device), *packed[1:]), strict=True)
-    return {prefix + name: tensor for name, tensor in tensors if tensor is not None}

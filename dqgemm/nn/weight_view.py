@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dqgemm.gemm.flatten import flatten_weight
-from dqgemm.gemm.library import dequantize_op
-from dqgemm.gemm.operator import linear
+from dqgemm.gemm.linear import linear
+from dqgemm.gemm.operators import dequantize_op
 from dqgemm.quant import PackedWeight
+from dqgemm.quant.header import flatten_weight
 
 _READ_ONLY = "a quantized weight is read-only: change a float layer, and pass that to QuantLinear.from_float"
 

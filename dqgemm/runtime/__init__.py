@@ -1,22 +1,27 @@
 """Compiles, caches and loads the CUDA kernels."""
 
+from dqgemm.runtime.arguments import Int64, Struct
 from dqgemm.runtime.compiler import compile_all, compile_kernel
 from dqgemm.runtime.device import Device, device_facts, load, typical_device
 from dqgemm.runtime.kernel import Compiled, CompileError, Kernel
-from dqgemm.runtime.launch import bind_kernel, ceil_div, current_stream, wants_multistage
+from dqgemm.runtime.launch import bind_kernel, ceil_div, clear_plans, current_stream, plan_cache, wants_multistage
 
 __all__ = [
     "CompileError",
     "Compiled",
     "Device",
+    "Int64",
     "Kernel",
+    "Struct",
     "bind_kernel",
     "ceil_div",
+    "clear_plans",
     "compile_all",
     "compile_kernel",
     "current_stream",
     "device_facts",
     "load",
+    "plan_cache",
     "typical_device",
     "wants_multistage",
 ]

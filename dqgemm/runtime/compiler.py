@@ -67,7 +67,9 @@ def _source_key(kernel: Kernel, arch: str) -> str:
     if not source.is_file():
         raise CompileError(f"the kernel source {source} does not exist")
     text = source.read_bytes()  # a test's kernel may lie outside SOURCES
-    return toolchain.digest([toolchain.folder_digest(toolchain.SOURCES), text, *kernel, *_flags(arch)])
+    return toolchain.digest(
+        [toolchain.folder_digest(toolchain.SOURCES), text, kernel.text, kernel.entry, *_flags(arch)]
+    )
 
 
 def _find_or_build(kernel: Kernel, arch: str, run: Runner) -> Compiled:
@@ -83,7 +85,7 @@ def _build(kernel: Kernel, arch: str, run: Runner) -> Compiled:
     above_cccl = toolchain.find_headers(toolchain.CCCL).parent  # CUTLASS spells its includes cccl/cuda/std/...
     includes = [f"-I{folder}" for folder in (toolchain.SOURCES, *toolchain.include_folders(), above_cccl)]
     start = time.perf_counter()
-    compiled = Compiled(*run(f'#include "{kernel.source}"\n', kernel.entry, _flags(arch) + includes))
+    compiled = Compiled(*run(kernel.text, kernel.entry, _flags(arch) + includes))
     if not compiled.cubin:
         raise CompileError(f"could not compile {kernel.entry} for {arch}:\n{compiled.log}")
     if SERIALIZED_WGMMA.search(compiled.log):

@@ -2,10 +2,18 @@
 
 from typing import NamedTuple
 
+from dqgemm.runtime.arguments import Struct
+
 
 class Kernel(NamedTuple):
     source: str  # a header, relative to csrc/kernels
     entry: str  # the C++ name of a __global__ function in it, with any template arguments
+    arguments: type[Struct] | None = None  # its first parameter, whose layout the build then checks
+
+    @property
+    def text(self) -> str:
+        """What the compiler is given."""
+        return f'#include "{self.source}"\n' + (self.arguments.assertions(self.entry) if self.arguments else "")
 
 
 class Compiled(NamedTuple):

@@ -1,13 +1,20 @@
 """What every family of kernels needs in order to launch."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from dqgemm import _C
+from dqgemm.runtime.arguments import Struct
 from dqgemm.runtime.device import load
 from dqgemm.runtime.kernel import Kernel
+
+Prepared = TypeVar("Prepared")
+
+_plan_caches: list[Any] = []
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -26,15 +33,30 @@ def wants_multistage() -> bool:
     return choice == "multistage"
 
 
+def plan_cache(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
+    """Keeps the launches that `prepare` makes for each signature, until `clear_plans`."""
+    _plan_caches.append(functools.lru_cache(maxsize=8192)(prepare))
+    return _plan_caches[-1]
+
+
+def clear_plans() -> None:
+    """Makes a change of DQGEMM_KERNELS take effect."""
+    for cache in _plan_caches:
+        cache.cache_clear()
+
+
 def bind_kernel(
     kernel: Kernel,
     index: int,
     grid: tuple[int, int],
     threads: int,
-    tail: bytes,
+    arguments: Struct,
     shared_bytes: int = 0,
     cluster: int = 1,
     maps: Sequence[_C.TensorMap] = (),
 ) -> _C.Launch:
     """A launch that overlaps the one before it, where the GPU can. The kernel must wait for its inputs itself."""
-    return _C.Launch(load(kernel, index), (*grid, 1), threads, shared_bytes, cluster, True, tail, maps)
+    if type(arguments) is not kernel.arguments:
+        raise TypeError(f"{kernel.entry} was not built for {type(arguments).__name__}")
+    function = load(kernel, index)  # type: ignore[arg-type]  # mypy takes a class for unhashable
+    return _C.Launch(function, (*grid, 1), threads, shared_bytes, cluster, True, arguments.tail(), maps)

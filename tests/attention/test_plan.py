@@ -4,9 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dqgemm.attention import variants
-from dqgemm.attention.plan import OPEN, Shape, plan
-from dqgemm.attention.tiles import WIDEST_FOR_ONE_WARP, HopperTile, Mode
+from dqgemm.attention.cuda import variants
+from dqgemm.attention.cuda.plan import OPEN, Shape, plan
+from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP, HopperTile, Mode
 from dqgemm.runtime import typical_device
 
 HEAD_SIZES = [*range(32, 257, 32), 288, 576]

@@ -5,10 +5,10 @@ import torch
 
 from dqgemm import attention
 from dqgemm.attention import cuda
-from dqgemm.attention.plan import plan_with
-from dqgemm.attention.tiles import Variant
-from dqgemm.attention.variants import tiles_of
-from dqgemm.runtime import device_facts
+from dqgemm.attention.cuda.plan import plan_with
+from dqgemm.attention.cuda.tiles import Variant
+from dqgemm.attention.cuda.variants import tiles_of
+from dqgemm.runtime import clear_plans, device_facts
 from tests.attention.reference import Answer, assert_attends
 
 pytestmark = pytest.mark.gpu
@@ -19,8 +19,8 @@ def test_many_tiles(features, family, monkeypatch):
     q = torch.randn(2, 1100, 24, features, device="cuda", dtype=torch.bfloat16)
     k, v = torch.randn(2, 2, 1300, 12, features, device="cuda", dtype=torch.bfloat16)
     for tile in tiles_of(Variant(q.dtype, features, features), device_facts(0), family == "multistage"):
-        monkeypatch.setattr(cuda, "plan", lambda shape, device, _, tile=tile: plan_with(tile, shape, device))
-        cuda.clear_plans()
+        monkeypatch.setattr(cuda.backend, "plan", lambda shape, device, _, tile=tile: plan_with(tile, shape, device))
+        clear_plans()
         for options in ({"causal": False}, {"causal": True}, {"window_size": (400, 30)}):
             out, lse = attention.flash_attn_func(q, k, v, return_lse=True, **options)
             for r in range(len(q)):

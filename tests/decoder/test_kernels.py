@@ -2,7 +2,8 @@ import pytest
 import torch
 from kernel_checks import BF16, F16
 
-from dqgemm.decoder.kernels import WIDEST, Norm, Router
+from dqgemm.decoder.kernels import WIDEST, Norm
+from dqgemm.experts.router import Router
 from tests.layers import randn
 
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dqgemm import _C
-from dqgemm.gemm import cpu, experts_cpu
+from dqgemm.experts import cpu as experts_cpu
+from dqgemm.gemm import cpu
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
 from dqgemm.quant import QuantizedWeight, dequantize, empty_packed, prepack, quantize
 from tests.gemm.reference import reference_experts, reference_linear

@@ -8,9 +8,9 @@ import torch
 from kernel_checks import BF16, DEFAULT, F16, F32, assert_right, random_weight, run_and_check
 
 import dqgemm
-from dqgemm.gemm import cuda
-from dqgemm.gemm.tiles import Encoding
+from dqgemm.gemm.cuda.tiles import Encoding
 from dqgemm.quant import QuantizedWeight, prepack
+from dqgemm.runtime import clear_plans
 
 pytestmark = pytest.mark.gpu
 TOKENS = [1, 24, 96, 700]
@@ -200,6 +200,6 @@ def test_weights_past_32_bit_offsets(family):
 
 def test_an_unknown_family_is_refused(monkeypatch):
     monkeypatch.setenv("DQGEMM_KERNELS", "fastest")
-    cuda.clear_plans()
+    clear_plans()
     with pytest.raises(ValueError, match="DQGEMM_KERNELS"):
         dqgemm.linear(activations(1, 64), random_weight(64, 64, DEFAULT))

@@ -10,6 +10,7 @@ from torch import nn
 import dqgemm
 from dqgemm import QuantLinear
 from dqgemm.gemm import cpu, cuda
+from dqgemm.runtime import clear_plans
 from tests.gemm.reference import reference_linear
 from tests.layers import (
     BF16,
@@ -115,7 +116,7 @@ def test_graph_replay_equals_eager_after_new_inputs_and_reloaded_weights(family)
     for _ in range(3):
         x.normal_()
         layer.load_state_dict(random_layer("cuda", LONG).state_dict())
-        cuda.clear_plans()  # a graph must not depend on anything that a plan owns
+        clear_plans()  # a graph must not depend on anything that a plan owns
         torch.cuda.empty_cache()
         y.fill_(math.nan)
         graph.replay()

@@ -8,9 +8,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dqgemm
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import ACTIVATIONS, output_width
-from dqgemm.gemm.flatten import flatten_weight
-from dqgemm.gemm.library import dequantize_op, linear_op
+from dqgemm.gemm.operators import dequantize_op, linear_op
 from dqgemm.quant import to_device
+from dqgemm.quant.header import flatten_weight
 from tests.gemm.reference import reference_linear
 from tests.layers import BF16, IN, OUT, Wrapped, assert_close, negative_view, randn, random_packed
 

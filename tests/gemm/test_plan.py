@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_checks import BF16, F16, F32
 
-from dqgemm.gemm import variants
 from dqgemm.gemm.activations import ACTIVATIONS
-from dqgemm.gemm.plan import plan, plan_experts
-from dqgemm.gemm.problem import Gemm
-from dqgemm.gemm.tiles import TILES, UNIT_TOKENS
-from dqgemm.gemm.waves import deal_tiles
+from dqgemm.gemm.cuda import variants
+from dqgemm.gemm.cuda.plan import plan, plan_experts
+from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.tiles import TILES, UNIT_TOKENS
+from dqgemm.gemm.cuda.waves import deal_tiles
 from dqgemm.quant import empty_packed
 from dqgemm.runtime import ceil_div, typical_device
 

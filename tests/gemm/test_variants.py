@@ -12,10 +12,10 @@ from kernel_checks import DEFAULT, ENCODINGS, name, random_weight, run_and_check
 import dqgemm
 from dqgemm.gemm import cuda
 from dqgemm.gemm.activations import ACTIVATIONS
-from dqgemm.gemm.plan import candidates, tiles_for
-from dqgemm.gemm.problem import Gemm
+from dqgemm.gemm.cuda.plan import candidates, tiles_for
+from dqgemm.gemm.cuda.problem import Gemm
 from dqgemm.quant import dequantize
-from dqgemm.runtime import device_facts, typical_device
+from dqgemm.runtime import clear_plans, device_facts, typical_device
 
 pytestmark = pytest.mark.gpu
 
@@ -48,13 +48,13 @@ def check_plans(monkeypatch):
         plans = [plan for plan in candidates(gemm, device_facts(0), tile.kernel == "multistage") if plan.tile == tile]
         rounds_weights = not tile.scale_sums and encoding.record_span > 0
         for plan in plans:
-            monkeypatch.setattr(cuda, "plan", lambda *_, plan=plan: plan)
-            cuda.clear_plans()
+            monkeypatch.setattr(cuda.backend, "plan", lambda *_, plan=plan: plan)
+            clear_plans()
             run_and_check(dqgemm.linear, packed, tokens, encoding.dtype, activation, extras, 8, rounds_weights)
         return len(plans)
 
     yield check
-    cuda.clear_plans()
+    clear_plans()
 
 
 def skip_if_absent(tile, encoding):

@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from dqgemm import quantize_model
-from dqgemm.integrations.attention import attention, register
+from dqgemm.integrations.transformers.attention import attention, register
 from tests.layers import float_twin, from_hub
 
 PYTHIA = "EleutherAI/pythia-14m"

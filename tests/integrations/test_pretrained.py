@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import dqgemm
 from dqgemm.checkpoints import CheckpointError
 from dqgemm.cli import main
-from dqgemm.integrations import steps
+from dqgemm.integrations.transformers import steps
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import IDS, assert_same_logits, assert_same_model, float_checkpoint, quantized_layers
 from tests.layers import assert_same_state, float_twin, from_hub

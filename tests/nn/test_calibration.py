@@ -8,8 +8,8 @@ from torch import nn
 
 from bench import perplexity
 from dqgemm import QuantExperts, QuantLinear, quantize_model
+from dqgemm.convert.samples import calibration_batches
 from dqgemm.integrations.calibration import calibration_tokens
-from dqgemm.nn.samples import calibration_batches
 from dqgemm.quant import dequantize
 from dqgemm.quant.feedback import quantize_with_feedback
 from tests.layers import assert_same_state, float_twin, from_hub, snapshot

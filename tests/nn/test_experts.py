@@ -7,8 +7,9 @@ from kernel_checks import in_poison
 
 import dqgemm
 from dqgemm import QuantExperts
-from dqgemm.decoder.kernels import Router
-from dqgemm.gemm import experts_cpu, experts_cuda
+from dqgemm.experts import cpu as experts_cpu
+from dqgemm.experts import cuda as experts_cuda
+from dqgemm.experts.router import Router
 from tests.gemm.reference import reference_experts
 from tests.layers import BF16, Wrapped, assert_close, captured, negative_view, randn
 

@@ -7,7 +7,7 @@ import torch
 
 from dqgemm import _C
 from dqgemm.cli import main
-from dqgemm.gemm import variants
+from dqgemm.gemm.cuda import variants
 from dqgemm.runtime import Kernel, compile_kernel, toolchain
 
 

@@ -8,7 +8,8 @@ from kernel_checks import random_weight
 
 import dqgemm
 from dqgemm.attention import QuantizedKV, decode_attention, flash_attn_func, flash_attn_with_kvcache
-from dqgemm.decoder.kernels import Norm, Router
+from dqgemm.decoder.kernels import Norm
+from dqgemm.experts.router import Router
 from tests.attention.tensors import int32, offsets, rotary_tables
 from tests.layers import BF16
 

@@ -7,7 +7,7 @@ from kernel_checks import BF16, DEFAULT, F16, random_weight, run_and_check
 
 import dqgemm
 from dqgemm.gemm.activations import ACTIVATIONS
-from dqgemm.gemm.tiles import Encoding
+from dqgemm.gemm.cuda.tiles import Encoding
 
 pytestmark = pytest.mark.gpu
 # Few, since each needs its own kernels.

@@ -25,7 +25,7 @@ struct alignas(8) Parts {
   int first, count;
 };
 
-// Mirrored by dqgemm/attention/launch.py. Any pointer from q_offsets on may be null.
+// Any pointer from q_offsets on may be null.
 struct Attention {
   char *q, *k, *v, *k_scales, *v_scales;
   void* out;

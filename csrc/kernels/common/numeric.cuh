@@ -7,6 +7,8 @@
 #include <cuda/std/cstdint>
 #include <cute/util/type_traits.hpp>
 
+#include "common/float_type.h"
+
 namespace dq {
 
 using cuda::std::int64_t;
@@ -44,8 +46,6 @@ __device__ Pair<T> narrow(float first, float second) {
 }
 
 // For small inputs, such as a bias, whose type is not worth a kernel variant.
-enum class FloatType : int { kF16, kBf16, kF32 };
-
 __device__ inline float load_float(const void* values, FloatType type, int64_t index) {
   if (type == FloatType::kF32) return static_cast<const float*>(values)[index];
   const uint16_t bits = static_cast<const uint16_t*>(values)[index];

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "common/chain.cuh"
+#include "common/eight.cuh"
 #include "common/warp.cuh"
-#include "decoder/eight.cuh"
 
 namespace dq {
 
-// Mirrored by dqgemm/decoder/kernels.py. Widths and strides count eights.
+// Widths and strides count eights.
 template <class T>
 struct RmsNorm {
   Eight<T>* x;

@@ -1,6 +1,7 @@
 // What a GEMM launch is told, and which part of it a block takes.
 #pragma once
 
+#include "gemm/activation.h"
 #include "gemm/choices.cuh"
 
 namespace dq {
@@ -8,14 +9,11 @@ namespace dq {
 constexpr int kPanelRows = 64;     // output channels that are stored together
 constexpr int kChunkColumns = 64;  // the unit in which K is loaded: one swizzled row of activations
 
-enum class Activation : int { kNone, kSilu, kGelu, kGeluTanh };
-
 // One tile's worth of the tokens that were sent to an expert. Entries past the last have no tokens.
 struct alignas(16) Route {
   int expert, first_token, tokens, unused;
 };
 
-// Mirrored by dqgemm/gemm/launch.py.
 struct Problem {
   const char* x;
   const char* words;

@@ -12,7 +12,7 @@ namespace dq {
 constexpr int kUnitTokens = 64;
 constexpr int kBand = 4;  // token tiles
 
-// Mirrored by dqgemm/gemm/waves.py, which chooses the shares.
+// dqgemm/gemm/cuda/waves.py chooses the shares.
 struct Waves {
   int workers, token_tiles;                     // those of full width
   int whole_tiles;                              // in waves that occupy every worker

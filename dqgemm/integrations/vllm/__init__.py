@@ -6,6 +6,6 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from dqgemm.integrations.vllm.config import DqgemmQuantization
-    from dqgemm.nn.header import METHOD
+    from dqgemm.quant.header import METHOD
 
     register_quantization_config(METHOD)(DqgemmQuantization)

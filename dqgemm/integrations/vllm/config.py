@@ -18,7 +18,7 @@ from dqgemm.checkpoints.formats import SIDE_FILES, choose_reader
 from dqgemm.integrations.vllm.experts import DqgemmExpertsMethod
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.linear import DqgemmLinearMethod
-from dqgemm.nn.header import METHOD
+from dqgemm.quant.header import METHOD
 
 
 class DqgemmQuantization(QuantizationConfig):

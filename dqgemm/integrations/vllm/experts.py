@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from dqgemm.checkpoints import CheckpointError, blame
 from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import Shape
-from dqgemm.gemm.experts import run_experts
+from dqgemm.experts.operators import run_experts
 from dqgemm.integrations.vllm.inbox import Inbox, announce
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.shards import SMALLEST_GROUP, pack_columns, take_rows

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from dqgemm.checkpoints import CheckpointError
 from dqgemm.checkpoints.reader import Shape
-from dqgemm.gemm.operator import linear
+from dqgemm.gemm.linear import linear
 from dqgemm.integrations.vllm.inbox import Inbox, announce
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.shards import pack_columns, take_rows

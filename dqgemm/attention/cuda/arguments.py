@@ -1,0 +1,74 @@
+"""The arguments of the attention kernels. Their C++ structs in csrc/kernels/attention explain the fields."""
+
+from dqgemm.runtime import Int64, Struct
+
+ATTENTION_POINTERS = (
+    *("q", "k", "v", "k_scales", "v_scales", "out", "lse"),
+    *("q_offsets", "lengths", "k_offsets", "table", "slots", "left_pad"),
+    *("slopes", "sinks", "seed", "probabilities", "split_counts", "partial_out", "partial_lse", "parts", "counter"),
+    *("new_k", "new_v", "cos", "sin"),
+)
+
+
+class Strides(Struct):
+    outer: Int64
+    inner: Int64
+    head: Int64
+
+
+class Attention(Struct, pointers=ATTENTION_POINTERS):
+    q_strides: Strides
+    k_strides: Strides
+    v_strides: Strides
+    k_scale_strides: Strides
+    v_scale_strides: Strides
+    new_k_strides: Strides
+    new_v_strides: Strides
+    table_stride: Int64
+    slope_stride: Int64
+    batch: int
+    heads: int
+    group: int
+    k_features: int
+    v_features: int
+    q_inner: int
+    outer: int
+    inner: int
+    capacity: int
+    max_keys: int
+    appended: int
+    packed_keys: bool
+    left: int
+    right: int
+    scale: float
+    softcap: float
+    dropout: float
+    probability_rows: int
+    probability_columns: int
+    rotary_positions: int
+    rotary_pairs: int
+    interleaved: bool
+    queries_advance: bool
+    pack: int
+    tile_tokens: int
+    token_tiles: int
+    mixed: int
+    tiles: int
+    most_splits: int
+    split_target: int
+    keep_parts: bool
+    clustered: bool
+    prefetch_blocks: int
+    prefetch_keys: int
+
+
+class Append(Struct, pointers=("rotated_q",)):
+    attention: Attention
+
+
+class Merge(Struct, pointers=("outputs", "lses", "parts", "out", "lse")):
+    queries: int
+    heads: int
+    features: int
+    count: int
+    slot_stride: int

@@ -1,0 +1,1 @@
+"""Mixtures of experts: their stacked weights, the router, and the operator that runs routed tokens."""

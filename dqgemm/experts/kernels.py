@@ -1,0 +1,52 @@
+"""The kernels around the experts' GEMMs, with their arguments. csrc/kernels/experts explains the fields."""
+
+from collections.abc import Sequence
+
+import torch
+
+from dqgemm.gemm.cuda.arguments import ChoiceFormat
+from dqgemm.runtime import Int64, Kernel, Struct
+from dqgemm.runtime.names import TYPES, instance
+
+
+class Dispatch(Struct, pointers=("x", "choices", "sorted_x", "places", "routes")):
+    x_stride: Int64
+    format: ChoiceFormat
+    in_features: int
+    out_vectors: int
+    pairs: int
+    top_k: int
+    tile_tokens: int
+    max_routes: int
+
+
+class Combine(Struct, pointers=("results", "places", "choices", "weights", "out")):
+    format: ChoiceFormat
+    stride: int
+    width: int
+    top_k: int
+    weight_type: int
+
+
+class Routing(Struct, pointers=("x", "weight", "logits", "choices", "weights")):
+    tokens: int
+    experts: int
+    width: int
+    top_k: int
+    normalized: bool
+
+
+DISPATCH = Kernel("experts/dispatch.cuh", "dq::dispatch", Dispatch)
+CHOOSE_EXPERTS = Kernel("experts/router.cuh", "dq::choose_experts", Routing)
+
+
+def combine_kernel(dtype: torch.dtype) -> Kernel:
+    return Kernel("experts/combine.cuh", instance("combine", TYPES[dtype]), Combine)
+
+
+def score_kernel(dtype: torch.dtype) -> Kernel:
+    return Kernel("experts/router.cuh", instance("score_experts", TYPES[dtype]), Routing)
+
+
+def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:
+    return [DISPATCH, *map(combine_kernel, dtypes), *map(score_kernel, dtypes), CHOOSE_EXPERTS]

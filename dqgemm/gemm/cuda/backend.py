@@ -1,0 +1,193 @@
+"""The GEMM on NVIDIA GPUs. Everything is decided once for each signature; a warm call looks it up and launches."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dqgemm.gemm.activations import ACTIVATIONS, activate
+from dqgemm.gemm.cuda.arguments import Dense, Gather
+from dqgemm.gemm.cuda.launch import Launcher, Operands, bind
+from dqgemm.gemm.cuda.plan import plan
+from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.tiles import Encoding
+from dqgemm.gemm.cuda.variants import GATHER, dequantize_kernel
+from dqgemm.quant import PackedWeight, WeightFormat, check_packed
+from dqgemm.quant.packed import CHUNK_COLUMNS, PANEL_ROWS
+from dqgemm.runtime import bind_kernel, ceil_div, current_stream, device_facts, plan_cache, wants_multistage
+
+GATHER_THREADS = 512
+DEQUANTIZE_THREADS = 128
+MOST_INVARIANT_TOKENS = 4096
+MAX_CHECKED = 1 << 16
+
+_checked: set[tuple[object, ...]] = set()
+
+
+class Prepared(NamedTuple):
+    gather: Launcher | None  # for activations that the GEMM cannot load as they are
+    gemm: Launcher
+
+
+def weight_pointers(packed: PackedWeight) -> tuple[int, int, int]:
+    """Of words, records and exponent. The tensors at these addresses are checked when they are first seen."""
+    format, words, records, exponent, columns, _ = packed
+    pointers = (words.data_ptr(), records.data_ptr(), exponent.data_ptr())
+    identity = (format, pointers, words.shape, records.shape, columns is not None and columns.data_ptr())
+    if identity not in _checked:
+        check_packed(packed)
+        if len(_checked) >= MAX_CHECKED:
+            _checked.clear()
+        _checked.add(identity)
+    return pointers
+
+
+def as_rows(x: Tensor, columns: int) -> tuple[Tensor, int]:
+    """x, or a copy, as rows of adjacent elements; and the distance between rows."""
+    if x.is_contiguous():
+        return x, columns
+    rows = x.reshape(-1, columns)
+    if rows.stride(1) == 1 and rows.stride(0) >= columns:
+        return rows, rows.stride(0)
+    return rows.contiguous(), columns
+
+
+def run(
+    x: Tensor,
+    packed: PackedWeight,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    out: Tensor,
+    batch_invariant: bool,
+    spread: bool = False,
+) -> None:
+    """Writes activation(x W^T + bias) + residual to out. The caller has checked the arguments."""
+    format, columns = packed.format, packed.columns
+    if activation is not None and ACTIVATIONS[activation].gated and format.out_features % (2 * PANEL_ROWS):
+        return _run_ragged_gate(x, packed, bias, activation, residual, out, batch_invariant)
+    if batch_invariant and x.numel() > MOST_INVARIANT_TOKENS * format.in_features:
+        return _run_in_slices(x, packed, bias, activation, residual, out)
+    words, records, exponent = weight_pointers(packed)
+    x, x_stride = as_rows(x, format.in_features)
+    index, tokens = x.get_device(), x.numel() // format.in_features
+    x_pointer, out_pointer = x.data_ptr(), out.data_ptr()
+    residual_pointer = 0 if residual is None else residual.data_ptr()
+    gather, gemm = _prepare(
+        format,
+        index,
+        tokens,
+        x.dtype,
+        x_stride,
+        columns is not None or x_pointer % 16 > 0,
+        None if bias is None else bias.dtype,
+        activation,
+        None if residual is None or residual.is_contiguous() else residual.stride(0),
+        None if out.is_contiguous() else out.stride(0),
+        out.dtype,
+        (out_pointer | residual_pointer) % 16 == 0,
+        batch_invariant,
+        spread,
+    )
+    stream = current_stream(index)
+    if gather:
+        gathered = x.new_empty(tokens, format.stored_columns)
+        gather(stream, x_pointer, 0 if columns is None else columns.data_ptr(), gathered.data_ptr())
+        x_pointer = gathered.data_ptr()
+    bias_pointer = 0 if bias is None else bias.data_ptr()
+    gemm(stream, x_pointer, words, records, exponent, bias_pointer, residual_pointer, out_pointer, 0, 0)
+
+
+def _run_in_slices(
+    x: Tensor, packed: PackedWeight, bias: Tensor | None, activation: str | None, residual: Tensor | None, out: Tensor
+) -> None:
+    """An invariant order may split K at any batch size, and the workspace for that must not grow with the batch."""
+    x, out = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+    for start in range(0, len(x), MOST_INVARIANT_TOKENS):
+        rows = slice(start, start + MOST_INVARIANT_TOKENS)
+        run(
+            x[rows],
+            packed,
+            bias,
+            activation,
+            None if residual is None else residual.view(out.shape)[rows],
+            out[rows],
+            True,
+        )
+
+
+def _run_ragged_gate(
+    x: Tensor,
+    packed: PackedWeight,
+    bias: Tensor | None,
+    activation: str,
+    residual: Tensor | None,
+    out: Tensor,
+    batch_invariant: bool,
+) -> None:
+    """The up rows start inside a panel, where no tile can pair them with their gates: gate the float32 sums after."""
+    sums = x.new_empty((*out.shape[:-1], packed.format.out_features), dtype=torch.float32)
+    run(x, packed, bias, None, None, sums, batch_invariant)
+    gated = activate(sums, activation)
+    out.copy_(gated if residual is None else gated.add_(residual))
+
+
+@plan_cache
+def _prepare(
+    format: WeightFormat,
+    index: int,
+    tokens: int,
+    dtype: torch.dtype,
+    x_stride: int,
+    must_gather: bool,
+    bias_dtype: torch.dtype | None,
+    activation: str | None,
+    residual_stride: int | None,
+    out_stride: int | None,
+    out_dtype: torch.dtype,
+    aligned_pointers: bool,
+    batch_invariant: bool,
+    spread: bool,
+) -> Prepared:
+    gemm = Gemm(format, dtype, tokens, activation)
+    strides = (residual_stride or gemm.width, out_stride or gemm.width)
+    aligned = aligned_pointers and out_dtype == dtype and all(n % 8 == 0 for n in (gemm.width, *strides))
+    gemm = gemm._replace(aligned_output=aligned)
+    chosen = plan(
+        gemm._replace(tokens=ceil_div(tokens, 8) * 8), device_facts(index), wants_multistage(), batch_invariant
+    )
+
+    x_columns, gather = format.in_features, None
+    if must_gather or x_stride % 8 or x_columns % 8:  # loads take whole vectors of 16 bytes
+        gather = _bind_gather(format, tokens, x_stride, index)
+        x_columns = x_stride = format.stored_columns
+    operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, spread)
+    return Prepared(gather, bind(gemm, chosen, operands, index))
+
+
+def _bind_gather(format: WeightFormat, tokens: int, x_stride: int, index: int) -> Launcher:
+    row_bytes = ceil_div(format.in_features, 8) * 16
+    staged = row_bytes <= device_facts(index).shared_per_block
+    arguments = Gather(
+        x_stride=x_stride, in_features=format.in_features, out_vectors=format.stored_columns // 8, staged=staged
+    )
+    return bind_kernel(GATHER, index, (tokens, 1), GATHER_THREADS, arguments, row_bytes if staged else 0)
+
+
+def dequantize(packed: PackedWeight, dtype: torch.dtype) -> Tensor:
+    """The dense [out_features, in_features] weight, rounded once to float16 or bfloat16."""
+    format, index = packed.format, packed.words.get_device()
+    words, records, _ = weight_pointers(packed)
+    dense = packed.words.new_empty(format.out_features, format.in_features, dtype=dtype)
+    chunks = format.stored_columns // CHUNK_COLUMNS
+    arguments = Dense(
+        out_features=format.out_features,
+        in_features=format.in_features,
+        chunks=chunks,
+        records_per_panel=format.records_per_panel,
+    )
+    kernel = dequantize_kernel(Encoding.of(format, dtype))
+    launch = bind_kernel(kernel, index, (format.panels * chunks, 1), DEQUANTIZE_THREADS, arguments)
+    columns = 0 if packed.columns is None else packed.columns.data_ptr()
+    launch(current_stream(index), words, records, columns, dense.data_ptr())
+    return dense

@@ -1,0 +1,63 @@
+"""How the persistent kernel deals out its tiles; csrc/kernels/gemm/tile_schedule.cuh follows it."""
+
+import functools
+
+from dqgemm.gemm.cuda.arguments import Waves
+from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.tiles import PAIR, UNIT_TOKENS, Tile
+from dqgemm.runtime import ceil_div
+
+NARROWEST = 2.2  # units' worth of time that a piece takes at least, since it dequantizes and loads as a wide one does
+
+Pieces = tuple[int, ...]  # their widths, in units
+
+
+def deal_tiles(gemm: Gemm, tile: Tile, sm_count: int) -> tuple[Waves, set[Pieces]]:
+    """The deal, and the different shares of the tail that clusters get in it."""
+    units = ceil_div(gemm.tokens, UNIT_TOKENS)
+    return _deal(sm_count // PAIR, tile.tokens // UNIT_TOKENS, gemm.channel_tiles(tile), units)
+
+
+@functools.lru_cache(maxsize=4096)
+def _deal(clusters: int, tile_units: int, channel_tiles: int, units: int) -> tuple[Waves, set[Pieces]]:
+    """Equal shares straddle tiles and fall into slow slivers, so the two kinds of tile may be shared out apart."""
+    token_tiles, ragged_units = divmod(units, tile_units)
+    whole_waves, left_over = divmod(token_tiles * channel_tiles, clusters)
+    full, ragged = [tile_units] * left_over, [ragged_units] * channel_tiles
+
+    def waves(early_workers: int, early_share: int, early_units: int, late_share: int) -> Waves:
+        return Waves(
+            workers=clusters,
+            token_tiles=token_tiles,
+            whole_tiles=whole_waves * clusters,
+            left_over_units=sum(full),
+            ragged_units=ragged_units,
+            early_workers=early_workers,
+            early_share=early_share,
+            early_units=early_units,
+            late_share=late_share,
+        )
+
+    total = sum(full) + sum(ragged)
+    even = ceil_div(total, clusters)
+    deals = [(waves(clusters, even, total, 0), _cut(full + ragged, even))]
+    for share in range(1, 2 * tile_units + 1):
+        early = ceil_div(sum(full), share)
+        if early + bool(ragged_units) > clusters:
+            continue
+        least = ceil_div(sum(ragged), max(clusters - early, 1))
+        for late in {least, ceil_div(least, ragged_units or 1) * ragged_units}:
+            deals.append((waves(early, share, sum(full), late), _cut(full, share) | _cut(ragged, late)))
+    return min(deals, key=lambda deal: max(sum(max(width, NARROWEST) for width in pieces) for pieces in deal[1]))
+
+
+def _cut(widths: list[int], share: int) -> set[Pieces]:
+    """Consecutive shares of these tiles. A share is cut wherever a tile ends."""
+    shares: list[list[int]] = [[]]
+    for width in widths:
+        while width:
+            if sum(shares[-1]) == share:
+                shares.append([])
+            shares[-1].append(min(width, share - sum(shares[-1])))
+            width -= shares[-1][-1]
+    return set(map(tuple, shares))

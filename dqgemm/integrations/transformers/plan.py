@@ -1,0 +1,160 @@
+"""The steps that take a checkpoint into a model, one layer at a time. Loading and prepacking both run them."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dqgemm.checkpoints import Checkpoint, CheckpointError, Plain, Quantized, blame
+from dqgemm.checkpoints.awq import AwqReader
+from dqgemm.checkpoints.errors import MissingWeights
+from dqgemm.checkpoints.reader import ForeignReader
+from dqgemm.convert.fused_experts import experts_activation
+from dqgemm.convert.model import _choose_layers, _is_customized
+from dqgemm.integrations.modules import ScaledActivation
+from dqgemm.integrations.transformers.experts import plan_experts
+from dqgemm.integrations.transformers.names import by_model_name
+from dqgemm.integrations.transformers.steps import Recipe, Step, check_plain, placeholder_options
+from dqgemm.nn import QuantLinear
+from dqgemm.nn.linear import float_weight, linear_class
+from dqgemm.quant import PackedWeight, dequantize
+from dqgemm.quant.header import packed_state
+
+
+class Plan:
+    """Checks every name and shape in `checkpoint` against `model`, and gives that the quantized layers to match.
+
+    The model is on the meta device and stays there. With `new_head`, weights outside its base model may be missing.
+    """
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, conversions: Sequence[Any], recipe: Recipe, new_head: bool = False
+    ) -> None:
+        self.steps: list[Step] = []
+        self._model, self._reader, self._recipe = model, checkpoint.reader, recipe
+        self._weights = by_model_name(checkpoint, model, conversions)  # each is removed when it gets its step
+        _keep_in_float32(model)
+        _simplify_linears(model)
+        self._chosen = set() if checkpoint.is_quantized else _layers_to_quantize(model, recipe)
+        try:
+            for name, module in list(model.named_modules()):
+                if experts_activation(module):
+                    self.steps += plan_experts(model, name, self._weights, recipe, quantize=name in self._chosen)
+            for name, module in list(model.named_modules()):
+                if linear_class(module):
+                    self._add_linear(name, module)
+                elif f"{name}.scales" in self._weights:
+                    self._scale_activation(name, module)
+            self._add_tensors(new_head)
+        except MissingWeights as error:
+            raise CheckpointError(f"{checkpoint.folder}: {error}") from None
+        self.unused = [key for weight in self._weights.values() for key in weight.keys]
+
+    def _add_linear(self, name: str, module: Any) -> None:
+        key, (rows, columns) = f"{name}.weight", float_weight(module).shape
+        weight = self._weights.get(key)
+        if isinstance(weight, Quantized) and not _is_customized(module) and self._untie(key):
+            scheme, pack = weight.scheme((rows, columns)), partial(weight.load, (rows, columns))
+        elif isinstance(weight, Plain) and name in self._chosen:
+            check_plain(weight, module.weight.shape)
+            scheme, pack = self._recipe.scheme, partial(_quantized, self._recipe, name, module, weight)
+        else:
+            return
+        with blame(weight.where):
+            layer = QuantLinear(columns, rows, bias=False, **placeholder_options(scheme, module.weight.dtype))
+        layer.bias = module.bias
+        self._model.set_submodule(name, layer)
+        keys = self._weights.pop(key).keys + (self._spare_bias(name) if layer.bias is None else [])
+        self.steps.append(Step(name, keys, lambda device: packed_state(f"{name}.", pack(device)), scheme))
+
+    def _untie(self, key: str) -> bool:
+        """An output layer that was quantized no longer shares the embedding. False if others share `key`."""
+        if self._model.all_tied_weights_keys.pop(key, None):
+            self._model.config.tie_word_embeddings = False
+        return key not in self._model.all_tied_weights_keys.values()
+
+    def _spare_bias(self, name: str) -> list[str]:
+        """AutoGPTQ wrote a bias of zeros for a layer that has none."""
+        bias = self._weights.pop(f"{name}.bias", None)
+        if isinstance(bias, Plain) and bias.load().float().any():
+            raise CheckpointError(f"{bias.where}: by the config, this layer has no bias")
+        return bias.keys if bias else []
+
+    def _scale_activation(self, name: str, module: nn.Module) -> None:
+        scales = self._weights[f"{name}.scales"]
+        if isinstance(scales, Plain) and not module.state_dict():
+            self._model.set_submodule(name, ScaledActivation(module, scales.like.numel(), self._model.dtype))
+
+    def _add_tensors(self, new_head: bool) -> None:
+        """Everything that is not part of a packed weight."""
+        model, packed = self._model, {step.name for step in self.steps}
+        slots = {
+            name: tensor
+            for name, tensor in model.state_dict().items()
+            if name.endswith(".bias") or name.rpartition(".")[0] not in packed
+        }
+        present = slots.keys() & self._weights.keys()
+        present |= {source for target, source in model.all_tied_weights_keys.items() if target in present}
+        present |= {target for target, source in model.all_tied_weights_keys.items() if source in present}
+        optional = list(model._keys_to_ignore_on_load_missing or ())
+        if new_head and model.base_model is not model:
+            optional.append(rf"^(?!{model.base_model_prefix}\.)")
+        if missing := [name for name in slots if name not in present and not any(re.search(p, name) for p in optional)]:
+            raise MissingWeights(missing)
+
+        for name, slot in slots.items():
+            if weight := self._weights.pop(name, None):
+                self.steps.append(_tensor_step(name, weight, slot))
+        for name, weight in self._weights.items():
+            # Ignoring one of these would change a layer's result.
+            is_awq_scale = name.endswith(".scales") and isinstance(self._reader, AwqReader)
+            if is_awq_scale or (isinstance(self._reader, ForeignReader) and name.rpartition(".")[0] in packed):
+                raise CheckpointError(f"{weight.where}: dqgemm does not know how to apply this tensor")
+
+
+def _keep_in_float32(model: Any) -> None:
+    """Give the few parameters that overflow in 16 bits the dtype that transformers would load them in."""
+    for pattern, dtype in model._get_dtype_plan(model.dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(dtype)
+
+
+def _simplify_linears(model: nn.Module) -> None:
+    """Falcon's layers have their own forward, but only to add the bias after rounding."""
+    for module in model.modules():
+        if type(module).__name__ == "FalconLinear":
+            module.__class__ = nn.Linear
+
+
+def _layers_to_quantize(model: Any, recipe: Recipe) -> set[str]:
+    """Those that `quantize_model` would choose. Weights are tied only after loading, so those are known by name."""
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    layers = _choose_layers(model, recipe.skip)
+    return {name for name, *aliases in layers if not aliases and f"{name}.weight" not in tied}
+
+
+def _quantized(recipe: Recipe, name: str, module: nn.Module, weight: Plain, device: torch.device) -> PackedWeight:
+    matrix = weight.load().to(device)
+    return recipe.pack(name, weight, matrix if isinstance(module, nn.Linear) else matrix.T)
+
+
+def _tensor_step(name: str, weight: Plain | Quantized, slot: Tensor) -> Step:
+    if isinstance(weight, Plain):
+        check_plain(weight, slot.shape, slot.is_floating_point())
+        return Step(name, weight.keys, lambda _: {name: weight.load()})
+    if slot.dim() != 2:
+        raise CheckpointError(f"{weight.where}: it is quantized, but the model's {name} is not a matrix")
+    shape = (slot.shape[0], slot.shape[1])
+    weight.scheme(shape)
+    warnings.warn(f"{name} is dequantized, because it is not the weight of a plain linear layer", stacklevel=1)
+
+    def dequantized(device: torch.device) -> dict[str, Tensor]:
+        packed = weight.load(shape, device)
+        return {name: dequantize(packed).to(packed.format.scale_dtype)}
+
+    return Step(name, weight.keys, dequantized)

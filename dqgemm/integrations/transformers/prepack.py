@@ -1,0 +1,102 @@
+"""Writing any supported checkpoint in our own format, one layer at a time."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from dqgemm.checkpoints.errors import listing
+from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
+from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
+from dqgemm.integrations.transformers.plan import Plan
+from dqgemm.integrations.transformers.pretrained import calibrated, check_bits
+from dqgemm.integrations.transformers.source import Source
+from dqgemm.nn import QuantLinear
+from dqgemm.quant import PackedWeight, dequantize, to_device
+from dqgemm.quant.blocks import panels_of, row_blocks
+
+logger = logging.getLogger(__name__)
+CPU = torch.device("cpu")
+
+
+class Summary(NamedTuple):
+    source_bytes: int
+    packed_bytes: int
+    layers: int
+    errors: dict[str, float]  # of each layer that was float: the norm of its change, relative to its own
+
+
+def prepack_checkpoint(
+    source: Source,
+    out: Path,
+    bits: int | None = None,
+    group_size: int = 128,
+    symmetric: bool = False,
+    calibration: Any = None,
+    device: torch.device = CPU,
+    force: bool = False,
+) -> Summary:
+    for place in (source.folder.path, source.where.resolve().parent):  # in the Hub cache, these differ
+        check_destination(out, place, force)
+    source.generation_config()  # so that a damaged one is named now, and not copied
+    meter, model = _ErrorMeter(), source.skeleton()
+    config = requested_config(bits, group_size, symmetric)
+    recipe = replace(config.recipe(), observe=meter.add)
+    plan = Plan(model, source.checkpoint, get_model_conversion_mapping(model), recipe)
+    check_bits(source, bits, model)
+    layers = {step.name for step in plan.steps if step.scheme}
+    if not layers:
+        raise ValueError(f"{source.folder.name} has no layers to quantize")
+    if plan.unused:
+        logger.warning("leaving out tensors that %s does not use: %s", type(model).__name__, listing(plan.unused))
+    if source.checkpoint.is_quantized:
+        config = DqgemmConfig.as_stored(plan.steps)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        sizes = [sum(source.checkpoint.tensors[key].nbytes for key in step.keys) for step in plan.steps]
+        with tqdm(desc="Prepacking", total=sum(sizes), unit="B", unit_scale=True) as bar:
+            for step, size in zip(plan.steps, sizes, strict=True):
+                yield from ((name, tensor.cpu()) for name, tensor in step.run(device).items())
+                bar.update(size)
+
+    with staged(out, force) as folder:
+        source.folder.copy_companions(folder)
+        if calibration is not None:
+            recipe.calibrated = _packed_weights(calibrated(source, config, calibration, device, None))
+        packed_bytes = write_weights(folder, tensors())
+        settings = {**source.settings, "dtype": str(source.dtype).removeprefix("torch.")}
+        settings.pop("torch_dtype", None)
+        write_json(
+            folder / "config.json", {**settings, "quantization_config": config.to_dict()}
+        )  # last: it says "done"
+    source_bytes = sum(tensor.nbytes for tensor in source.checkpoint.tensors.values())
+    return Summary(source_bytes, packed_bytes, len(layers), meter.errors())
+
+
+def _packed_weights(model: torch.nn.Module) -> dict[str, PackedWeight]:
+    return {name: layer.packed for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+
+
+class _ErrorMeter:
+    def __init__(self) -> None:
+        self._changes: defaultdict[str, float] = defaultdict(float)  # sums of squares
+        self._weights: defaultdict[str, float] = defaultdict(float)
+
+    def add(self, layer: str, matrix: Tensor, packed: PackedWeight) -> None:
+        packed = to_device(packed, matrix.device)
+        for rows in row_blocks(matrix.shape[0], matrix.shape[1], matrix.device):
+            panels, format = panels_of(rows), packed.format._replace(out_features=rows.stop - rows.start)
+            block = packed._replace(format=format, words=packed.words[panels], records=packed.records[panels])
+            exact = matrix[rows].float()
+            self._changes[layer] += float(dequantize(block).sub_(exact).square_().sum())
+            self._weights[layer] += float(exact.square().sum())
+
+    def errors(self) -> dict[str, float]:
+        return {layer: (change / (self._weights[layer] or 1)) ** 0.5 for layer, change in self._changes.items()}

@@ -1,0 +1,122 @@
+"""dqgemm.from_pretrained: any supported checkpoint as a transformers model on our layers."""
+
+import os
+from typing import Any
+
+import torch
+
+from dqgemm.convert import quantize_model
+from dqgemm.convert.samples import Calibration
+from dqgemm.integrations.calibration import calibration_tokens
+from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
+from dqgemm.integrations.transformers.source import Source
+from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.quant.quantized import SCALE_DTYPES
+
+_HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
+_REFUSED = ("subfolder", "variant", "gguf_file", "state_dict", "config", "quantization_config", "output_loading_info")
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    bits: int | None = None,
+    group_size: int = 128,
+    symmetric: bool = False,
+    calibration: Any = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    **options: Any,
+) -> Any:
+    """Load a float, GPTQ, AWQ, compressed-tensors or prepacked model from a folder or the Hugging Face Hub.
+
+    Args:
+        bits: for a float checkpoint, 4 by default. A quantized one keeps its own integers, and must have these bits.
+        group_size, symmetric: for a float checkpoint.
+        calibration: for a float checkpoint: a text file's path, a list of strings, token ids or "self". The float
+            model is then held on `device` until it is quantized.
+        device: the CPU by default.
+        dtype: of the activations and the unquantized weights. By default the checkpoint's, or bfloat16 for a float32
+            checkpoint on a GPU.
+        allow_pickle: read pytorch_model.bin, with `weights_only=True`, if there are no safetensors files.
+        options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
+            the model's config.
+    """
+    config = requested_config(bits, group_size, symmetric)
+    if device is not None and "device_map" in options:
+        raise ValueError("pass device or device_map, not both")
+    if "skip" in options:
+        raise TypeError("dqgemm.from_pretrained does not take skip: give transformers' a DqgemmConfig(skip=...)")
+    if unsupported := [key for key in options if key in _REFUSED]:
+        raise TypeError(f"dqgemm.from_pretrained does not take {unsupported[0]}")
+    older_spelling = options.pop("torch_dtype", None)
+    dtype = older_spelling if dtype is None else dtype
+    hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    source = Source(name_or_folder, trust_remote_code, allow_pickle, revision=revision, **hub_options)
+    source.override(options)
+    return load_model(source, bits, config, calibration, device, dtype, **options)
+
+
+def load_model(
+    source: Source, bits: int | None, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any
+) -> Any:
+    source.skeleton()  # so that a config that describes no model is named as the cause
+    if calibration is not None:
+        return calibrated(source, config, calibration, device, dtype, **options)
+    model = _load(source, config, device, dtype, **options)
+    check_bits(source, bits, model)
+    return model
+
+
+def _load(source: Source, config: DqgemmConfig, device: Any, dtype: Any, **options: Any) -> Any:
+    device = None if device is None else torch.device(device)
+    config.request = source.checkpoint, device  # not a device_map, which would need accelerate
+    model = source.model_class.from_pretrained(
+        None,
+        config=source.config,
+        state_dict=source.checkpoint.tensors,
+        quantization_config=config,
+        dtype=_activation_dtype(dtype, source.dtype, options.get("device_map", device)),
+        # Hub kernels are remote code too.
+        **{"generation_config": source.generation_config(), "use_kernels": False, **options},
+    )
+    model.name_or_path = model.config.name_or_path = source.folder.name
+    return model if device is None else model.to(device)  # for the buffers that no checkpoint holds
+
+
+def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any) -> Any:
+    tokens = _tokens(source, calibration)
+    model = _load(source, DqgemmConfig(skip="*"), device, dtype, **options)
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):  # quantize_model would leave them all in float
+        raise ValueError("calibration needs the float model on one device: pass device instead of this device_map")
+    quantize_model(model, config.bits, config.group_size, symmetric=config.symmetric, calibration=tokens, progress=True)
+    model.config.quantization_config = model.hf_quantizer.quantization_config = config
+    return model
+
+
+def check_bits(source: Source, bits: int | None, model: Any) -> None:
+    stored = {module.bits for module in model.modules() if isinstance(module, QuantLinear | QuantExperts)}
+    if bits is not None and stored and bits not in stored:
+        raise ValueError(f"{source.folder.name} has {min(stored)}-bit weights, which are never requantized: omit bits")
+
+
+def _tokens(source: Source, calibration: Any) -> Calibration:
+    if source.checkpoint.is_quantized:
+        raise ValueError(f"{source.folder.name} is already quantized: calibration needs a float checkpoint")
+    is_text = isinstance(calibration, str | os.PathLike) and calibration != "self"
+    is_text = is_text or (isinstance(calibration, list | tuple) and any(isinstance(item, str) for item in calibration))
+    return calibration_tokens(calibration, source.tokenizer() if is_text else None)
+
+
+def _activation_dtype(requested: Any, stored: torch.dtype, device_map: Any) -> torch.dtype:
+    places = device_map.values() if isinstance(device_map, dict) else ["cpu" if device_map is None else device_map]
+    on_gpu = torch.cuda.is_available() and any(str(place) not in ("cpu", "disk") for place in places)
+    if requested is None or requested == "auto":
+        return torch.bfloat16 if on_gpu and stored == torch.float32 else stored
+    dtype = getattr(torch, requested, None) if isinstance(requested, str) else requested
+    if dtype not in SCALE_DTYPES or (on_gpu and dtype == torch.float32):
+        raise ValueError(f"dtype must be float16 or bfloat16, or float32 on the CPU, not {requested}")
+    return dtype
