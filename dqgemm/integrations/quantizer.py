@@ -29,6 +29,9 @@ def register() -> None:
 class DqgemmConfig(QuantizationConfigMixin):
     """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`."""
 
+    __slots__ = ("given",)  # see `requested_config`; a slot, because transformers saves `__dict__` in config.json
+    given: dict[str, int]
+
     def __init__(
         self,
         bits: int = 4,
@@ -52,7 +55,7 @@ class DqgemmConfig(QuantizationConfigMixin):
         return super().from_dict({}, return_unused_kwargs, **(known | kwargs))
 
     def recipe(self) -> Recipe:
-        return Recipe(self.bits, self.group_size, self.symmetric, self.skip)
+        return Recipe(self.bits, self.group_size, self.symmetric, self.skip, getattr(self, "given", {}))
 
     @classmethod
     def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
@@ -63,9 +66,13 @@ class DqgemmConfig(QuantizationConfigMixin):
         return config
 
 
-def requested_config(bits: int | None, group_size: int, symmetric: bool) -> DqgemmConfig:
-    """For a float checkpoint, where bits of None stand for the default."""
-    return DqgemmConfig(4 if bits is None else bits, group_size, symmetric)
+def requested_config(bits: int | None, group_size: int | None, symmetric: bool | None) -> DqgemmConfig:
+    """None stands for an option that was not given. A quantized checkpoint must agree with the others."""
+    options = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    config = DqgemmConfig(**given)
+    config.given = given
+    return config
 
 
 class DqgemmQuantizer(HfQuantizer):

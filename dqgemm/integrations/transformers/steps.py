@@ -11,6 +11,7 @@ from dqgemm.checkpoints import CheckpointError, Plain, blame
 from dqgemm.checkpoints.reader import Scheme
 from dqgemm.convert.model import Skip
 from dqgemm.quant import PackedWeight, prepack, quantize
+from dqgemm.quant.header import read_header
 from dqgemm.quant.quantized import SCALE_DTYPES
 
 
@@ -29,6 +30,7 @@ class Recipe:
     group_size: int = 128
     symmetric: bool = False
     skip: Skip | None = None
+    given: dict[str, int] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
     calibrated: dict[str, PackedWeight] = field(default_factory=dict)  # the layers that are done already
     observe: Callable[[str, Tensor, PackedWeight], None] | None = None  # sees each float matrix and what it became
 
@@ -43,6 +45,25 @@ class Recipe:
         if self.observe:
             self.observe(layer, matrix, packed)
         return packed
+
+
+def check_given_options(given: dict[str, int], steps: Sequence[Step]) -> None:
+    """Quantized weights are never requantized, so an option that none of them has would be ignored."""
+    examples = {step.scheme: step for step in steps if step.scheme}
+    for option, value in given.items():
+        # Only a weight's zero points tell whether it is symmetric, so one weight of each scheme is read.
+        stored = {
+            _is_symmetric(step) if option == "symmetric" else getattr(scheme, option)
+            for scheme, step in examples.items()
+        }
+        if stored and value not in stored:
+            kind = f"{min(stored)}-bit weights" if option == "bits" else f"weights with {option}={min(stored)}"
+            raise ValueError(f"it has {kind}, which are never requantized: omit {option}")
+
+
+def _is_symmetric(step: Step) -> bool:
+    header = next(tensor for name, tensor in step.run(torch.device("cpu")).items() if name.endswith("header"))
+    return not read_header(header).has_zeros
 
 
 def placeholder_options(scheme: Scheme, dtype: torch.dtype) -> dict[str, Any]:
