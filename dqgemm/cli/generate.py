@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     from transformers import TextStreamer
 
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    echoed = 1 if model.config.is_encoder_decoder else prompt_tokens  # the result starts with the decoder's input
+    echoed = 1 if model.config.is_encoder_decoder else prompt_tokens  # output tokens that are not new
     start = time.perf_counter()
     output = generator.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, streamer=streamer)
     seconds, tokens = time.perf_counter() - start, output.shape[1] - echoed
@@ -78,6 +78,9 @@ def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
 
 
 def _fastest_generator(model: Any, length: int) -> Any:
+    if model.device.type == "cpu":
+        print("Generating with transformers: it is faster than dqgemm.Decoder on the CPU", file=sys.stderr)
+        return model
     try:
         check_settings(model.generation_config, {})
         decoder = Decoder(model, max_batch=1, max_length=length)
