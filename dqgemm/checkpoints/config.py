@@ -1,4 +1,4 @@
-"""JSON files from strangers: bounded, and read the same however they were saved."""
+"""Reading a checkpoint's JSON files, with limits on their size and depth."""
 
 import json
 from collections.abc import Iterator
@@ -17,16 +17,23 @@ def read_json(path: Path) -> dict[str, Any]:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
         try:
-            content = json.loads(path.read_bytes())  # given bytes, it detects the encoding and a byte-order mark
+            content = json.loads(path.read_bytes())  # it takes UTF-8 and UTF-16, with or without a byte-order mark
         except RecursionError:
             raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
         except ValueError as error:
             raise ValueError(f"it is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise ValueError("it must hold a JSON object")
-        for _ in sections(content):
+        for _ in sections(content):  # raises if they are nested too deeply
             pass
         return content
+
+
+def as_utf8(path: Path) -> bytes:
+    """A JSON file or a chat template, decoded as `json.loads` does it, in the only encoding that transformers reads."""
+    content = path.read_bytes()
+    with blame(path):
+        return content.decode(json.detect_encoding(content), "surrogateescape").encode("utf-8", "surrogateescape")
 
 
 def sections(content: dict[str, Any]) -> Iterator[dict[str, Any]]:

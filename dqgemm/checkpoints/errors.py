@@ -1,7 +1,10 @@
 """Errors that say where in a checkpoint the fault is."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_FAULTS_OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 class CheckpointError(ValueError):
@@ -13,6 +16,11 @@ class MissingWeights(CheckpointError):
         super().__init__(f"the checkpoint lacks {listing(names)}")
 
 
+class LfsPointer(CheckpointError):
+    def __init__(self, path: object) -> None:
+        super().__init__(f"{path} is a git-lfs pointer, not the file itself: run `git lfs pull` in its folder")
+
+
 @contextmanager
 def blame(where: object, *also: type[Exception]) -> Iterator[None]:
     """Put a file's or a layer's name in front of any complaint about its contents."""
@@ -20,6 +28,8 @@ def blame(where: object, *also: type[Exception]) -> Iterator[None]:
     try:
         yield
     except complaints as error:
+        if isinstance(error, OSError) and error.errno in _FAULTS_OF_THE_MACHINE:
+            raise
         reason = f"{error} is not known" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{where}: {reason}") from error
 

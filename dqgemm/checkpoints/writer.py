@@ -1,10 +1,11 @@
 """Writing a checkpoint so that its folder is either complete or absent."""
 
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,57 +14,94 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dqgemm.checkpoints import replacing
+
+logger = logging.getLogger(__name__)
 SHARD_BYTES = 500_000_000  # a shard is held in memory until it is written
 
 
 def check_destination(out: Path, source: Path, force: bool) -> None:
-    target, source = out.resolve(), source.resolve()
+    """It first puts back a model that a killed run had moved out of `out`."""
+    target, source = _absolute(out), _absolute(source)
     if target.is_relative_to(source) or source.is_relative_to(target) or source.is_relative_to(_workshop(target)):
         raise ValueError(f"{out} overlaps the source {source}: write somewhere else")
+    if _workshop(target).exists():
+        with _locked_workshop(target):
+            pass
     if not target.exists():
         return
     if not target.is_dir():
         raise NotADirectoryError(f"{out} is not a folder")
     if os.path.ismount(target) or Path.cwd().is_relative_to(target):
         raise ValueError(f"{out} is a mount point or the working directory: name a new folder inside it")
-    contents = list(target.iterdir())
-    if any(path.is_dir() for path in contents):
-        raise FileExistsError(f"{out} holds other folders, which even --force does not delete")
-    if contents and not (target / "config.json").exists():
-        raise FileExistsError(f"{out} holds files but no model, and even --force does not delete them")
-    if contents and not force:
-        raise FileExistsError(f"{out} already exists: pass --force to replace it")
+    if not os.access(target, os.W_OK):
+        raise PermissionError(f"{out} is read-only")
+    if any(target.iterdir()):
+        replacing.check_is_model(target)
+        if not force:
+            raise FileExistsError(f"{out} already exists: pass --force to replace it")
 
 
 @contextmanager
 def staged(out: Path, force: bool) -> Iterator[Path]:
     """An empty folder that takes the place of `out` if the block succeeds."""
-    target = out.resolve()
+    target = _absolute(out)
+    with _locked_workshop(target) as workshop:
+        new = workshop / "new"
+        new.mkdir()
+        yield new
+        if target.exists():
+            replacing.keep_access(target, new)
+            replacing.copy_access(target, new)
+        for path in (*new.rglob("*"), new):
+            _sync(path)
+        if force and target.exists() and any(target.iterdir()):
+            replacing.check_is_model(target)  # again, as hours may have passed
+            replacing.keep_other_files(target, new)
+            _sync(new)
+            target.rename(workshop / "old")
+        new.rename(target)  # fails if a folder with contents has appeared meanwhile
+        _sync(target.parent)
+
+
+@contextmanager
+def _locked_workshop(target: Path) -> Iterator[Path]:
+    """The private folder beside `target` in which its replacement is built. It is cleared before and after."""
     workshop = _workshop(target)
     if workshop.is_symlink():
         raise FileExistsError(f"{workshop} is in the way")
-    workshop.mkdir(parents=True, exist_ok=True)
-    new, old, lock = workshop / "new", workshop / "old", FileLock(workshop / "lock")
+    workshop.mkdir(0o700, parents=True, exist_ok=True)
+    lock = FileLock(workshop / "lock")
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise FileExistsError(f"another process is writing {out}") from None
+        raise FileExistsError(f"another process is writing {target}") from None
     try:
-        for leftover in (new, old):  # of a run that was killed
-            shutil.rmtree(leftover, ignore_errors=True)
-        new.mkdir()
-        yield new
-        for path in (*new.iterdir(), new):
-            _sync(path)
-        if force and target.exists():
-            target.rename(old)
-        new.rename(target)  # fails if a folder with contents has appeared meanwhile
-        _sync(target.parent)
+        _clear(workshop, target)
+        try:
+            yield workshop
+        finally:
+            _clear(workshop, target)
     finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        shutil.rmtree(workshop, ignore_errors=True)
+        with suppress(OSError):
+            (workshop / "lock").unlink()
+            workshop.rmdir()
         lock.release()
+
+
+def _clear(workshop: Path, target: Path) -> None:
+    """Undo a replacement that stopped between its two renames, and delete what is no longer needed."""
+    new, old, discarded = workshop / "new", workshop / "old", workshop / "discarded"
+    if old.exists() and (new.exists() or not target.exists()):
+        if target.exists() and any(target.iterdir()):
+            raise FileExistsError(f"a run that was killed left the earlier {target} in {old}: move or delete that")
+        old.rename(target)
+        logger.warning("put back %s, which an interrupted run had moved away", target)
+    if old.exists():
+        shutil.rmtree(discarded, ignore_errors=True)
+        old.rename(discarded)  # so that a half-deleted model is never put back
+    for leftover in (new, discarded):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
@@ -79,7 +117,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
             save_file(shard, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights: {error}") from error
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask says
         shards.append(list(shard))
         shard.clear()
         addresses.clear()
@@ -106,6 +144,10 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).resolve()
 
 
 def _workshop(target: Path) -> Path:

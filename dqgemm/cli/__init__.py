@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (generate, prepack, precompile, info):
         command.add_parser(subparsers)
     for each in (parser, *subparsers.choices.values()):
-        # With a default, the command's parser would overwrite the flag that came before it.
+        # The flag has no default, because the subcommand's default would undo `dqgemm --traceback COMMAND`.
         each.add_argument(
             "--traceback", action="store_true", default=argparse.SUPPRESS, help="show where an error came from"
         )

@@ -15,11 +15,10 @@ def add_model_options(add: Callable[..., Any]) -> None:
     add(
         "--group-size",
         type=parse_group_size,
-        default=128,
         metavar="N",
-        help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: %(default)s)",
+        help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: 128)",
     )
-    add("--symmetric", action="store_true", help="store no zero points")
+    add("--symmetric", action="store_true", default=None, help="store no zero points")
     add(
         "--calibration",
         metavar="FILE|self",

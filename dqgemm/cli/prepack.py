@@ -17,7 +17,7 @@ def add_parser(subparsers: Any) -> None:
     add("out", metavar="OUT", type=Path, help="the folder to create")
     add_model_options(add)
     add("--device", type=parse_device, default="cpu", help="where to do the work: cpu, cuda or cuda:N (default: cpu)")
-    add("--force", action="store_true", help="replace OUT if it exists")
+    add("--force", action="store_true", help="replace the model in OUT, and keep its other files")
     parser.set_defaults(run=run)
 
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from dqgemm.integrations.transformers.prepack import prepack_checkpoint
     from dqgemm.integrations.transformers.source import Source
 
-    check_destination(args.out, Path(args.source), args.force)  # before a download, too
+    check_destination(args.out, Path(args.source), args.force)  # so that a refusal comes before any download
     source = Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision)
     before, after, layers, errors = prepack_checkpoint(
         source, args.out, args.bits, args.group_size, args.symmetric, args.calibration, args.device, args.force

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dqgemm.convert.samples import Calibration, token_samples
 
-CHARACTERS_PER_TOKEN = 32  # far more than any text averages; the rest of a long file is not read
+CHARACTERS_PER_TOKEN = 32  # far more than any text averages; the rest of a long text is not read
 
 
 def calibration_tokens(source: Any, tokenizer: Any, *, samples: int = 128, length: int = 512) -> Calibration:
@@ -20,27 +20,29 @@ def calibration_tokens(source: Any, tokenizer: Any, *, samples: int = 128, lengt
     """
     if isinstance(source, str) and source == "self":
         return "self"
+    most_characters = samples * length * CHARACTERS_PER_TOKEN
     if isinstance(source, str | os.PathLike):
-        source = [read_text(source, samples * length * CHARACTERS_PER_TOKEN)]
+        source = [read_text(source, most_characters)]
     if isinstance(source, Iterable) and not isinstance(source, Tensor):
         source = list(source)
     if not isinstance(source, list) or not all(isinstance(text, str) for text in source):
         return token_samples(source)
     if source and tokenizer is None:
         raise ValueError("calibration text needs the model's tokenizer; without one, pass token ids or 'self'")
-    windows = (window for text in source if text.strip() for window in _windows(text, tokenizer, length))
+    texts = (text[:most_characters] for text in source)
+    windows = (window for text in texts if text.strip() for window in _windows(text, tokenizer, length))
     return token_samples(islice(windows, samples))
 
 
 def read_text(path: str | os.PathLike[str], most_characters: int = -1) -> str:
     """The start of a UTF-8 file, without its byte-order mark and with "\\n" for every line ending."""
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             text = file.read(most_characters)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from error
     except OSError as error:
-        raise type(error)(f"cannot read the text file {path!s:.200}: {error.strerror}") from error
+        raise type(error)(f"cannot read the text file {path!s:.200}: {error.strerror}") from None
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text: it has null bytes")
     if not text.strip():
@@ -49,7 +51,7 @@ def read_text(path: str | os.PathLike[str], most_characters: int = -1) -> str:
 
 
 def _windows(text: str, tokenizer: Any, length: int) -> list[Tensor]:
-    """Each starts with BOS if the tokenizer starts a text with it."""
+    """The text's tokens, in windows of `length`. Each starts with BOS if the tokenizer starts a text with it."""
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
     prefix = int(tokens[:1].tolist() == [tokenizer.bos_token_id])
     return [torch.cat([tokens[:prefix], window]) for window in tokens[prefix:].split(length - prefix)]

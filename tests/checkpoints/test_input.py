@@ -1,7 +1,9 @@
 """A checkpoint is data: however it was saved it reads the same, and whatever is wrong with it is named."""
 
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,9 @@ from safetensors.torch import load_file
 import dqgemm
 from dqgemm.checkpoints import Checkpoint, CheckpointError, Folder, config
 from dqgemm.checkpoints.formats import read_config
+from dqgemm.cli import main
+from dqgemm.integrations.calibration import calibration_tokens
+from dqgemm.integrations.transformers.source import Source
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import AWQ, GPTQ, assert_same_model, compressed_config
 
@@ -124,6 +129,9 @@ def test_other_formats_are_refused(copy, section, message):
         ("gptq", {"quantization_config": GPTQ | {"group_size": 64}}, "scales has shape"),
         ("gptq", {"num_hidden_layers": 3}, "lacks model.layers.2"),
         ("gptq", {"num_hidden_layers": 10**9}, "num_hidden_layers is"),
+        ("gptq", {"text_config": {"decoder_layers": 10**9}}, "decoder_layers is"),
+        ("gptq", {"num_labels": 10**8}, "num_labels is"),
+        ("experts", {"num_local_experts": 10**8}, "num_local_experts is"),
         ("gptq", {"hidden_size": "wide"}, "config.json"),
         ("gptq", {"hidden_act": "swoosh"}, "config.json: 'swoosh' is not known"),
         ("gptq", {"model_type": "unheard_of"}, "no model_type 'unheard_of'"),
@@ -208,6 +216,67 @@ def test_limits_on_a_config(copy, text, message):
     with open(folder / "config.json", "wb") as file:
         file.truncate(config.MAX_BYTES + 1)
     refused(folder, "larger than the limit")
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1000\n"
+
+
+def with_vocabulary(folder):
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nfox\n")
+    w.write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
+    return folder
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "vocab.txt"])
+def test_a_git_lfs_pointer_is_named(copy, tmp_path, capsys, name):
+    folder = with_vocabulary(copy("float"))
+    (folder / name).write_text(POINTER)
+    refused(folder, f"{name} is a git-lfs pointer", calibration=["fox"])
+    assert main(["prepack", str(folder), str(tmp_path / "out")]) == 1
+    assert f"{name} is a git-lfs pointer" in capsys.readouterr().err
+
+
+def test_files_that_are_not_read_may_be_pointers_or_dangling_links(copy):
+    folder = with_vocabulary(copy("float"))
+    (folder / "pytorch_model.bin").write_text(POINTER)
+    (folder / "LICENSE").symlink_to("../LICENSE")
+    assert Source(folder).tokenizer()("fox")["input_ids"] == [2, 5, 3]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer_config.json"])
+def test_an_unreadable_file_is_named(copy, monkeypatch, name):
+    """The refusal is simulated, because permissions do not stop the root user."""
+    folder, open_path = with_vocabulary(copy("float")), Path.open
+
+    def refuse(path, *args, **options):
+        if path == folder / name:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return open_path(path, *args, **options)
+
+    monkeypatch.setattr(Path, "open", refuse)
+    with pytest.raises(PermissionError, match=name):
+        dqgemm.from_pretrained(folder, calibration=["fox"])
+
+
+def test_a_full_temporary_folder_is_named(copy, monkeypatch):
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = Source(folder := with_vocabulary(copy("float")))
+    monkeypatch.setattr(Path, "write_bytes", full)
+    for read in (source.tokenizer, lambda: Source(folder)):
+        with pytest.raises(OSError, match=r"temporary folder \(TMPDIR\): No space"):
+            read()
+
+
+def test_only_the_start_of_a_long_calibration_text_is_tokenized():
+    def tokenizer(text, verbose):
+        assert len(text) == 2 * 4 * 32
+        return {"input_ids": list(text.encode())}
+
+    tokenizer.bos_token_id = None
+    samples = calibration_tokens(["abcdefgh" * 2**20], tokenizer, samples=2, length=4)
+    assert [bytes(sample.tolist()) for sample in samples] == [b"abcd", b"efgh"]
 
 
 def test_an_index_cannot_leave_its_folder(copy, tmp_path):

@@ -1,6 +1,7 @@
 """Writing any supported checkpoint in our own format, one layer at a time."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +13,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from dqgemm.checkpoints.carry import carry_over
 from dqgemm.checkpoints.errors import listing
+from dqgemm.checkpoints.replacing import check_sub_folders
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
 from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
 from dqgemm.integrations.transformers.plan import Plan
@@ -30,20 +33,21 @@ class Summary(NamedTuple):
     source_bytes: int
     packed_bytes: int
     layers: int
-    errors: dict[str, float]  # of each layer that was float: the norm of its change, relative to its own
+    errors: dict[str, float]  # for each layer that was float: the norm of its weight's change, over the weight's norm
 
 
 def prepack_checkpoint(
     source: Source,
     out: Path,
     bits: int | None = None,
-    group_size: int = 128,
-    symmetric: bool = False,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
     calibration: Any = None,
     device: torch.device = CPU,
     force: bool = False,
 ) -> Summary:
-    for place in (source.folder.path, source.where.resolve().parent):  # in the Hub cache, these differ
+    out = Path(os.path.expanduser(out))
+    for place in (source.folder.path, source.where.resolve().parent):  # the Hub cache keeps the files elsewhere
         check_destination(out, place, force)
     source.generation_config()  # so that a damaged one is named now, and not copied
     meter, model = _ErrorMeter(), source.skeleton()
@@ -67,15 +71,15 @@ def prepack_checkpoint(
                 bar.update(size)
 
     with staged(out, force) as folder:
-        source.folder.copy_companions(folder)
+        carry_over(source.folder, source.weight_files, folder)
+        check_sub_folders(out, folder)
         if calibration is not None:
             recipe.calibrated = _packed_weights(calibrated(source, config, calibration, device, None))
         packed_bytes = write_weights(folder, tensors())
         settings = {**source.settings, "dtype": str(source.dtype).removeprefix("torch.")}
         settings.pop("torch_dtype", None)
-        write_json(
-            folder / "config.json", {**settings, "quantization_config": config.to_dict()}
-        )  # last: it says "done"
+        # The config is written last, so that an unfinished folder never looks like a model.
+        write_json(folder / "config.json", {**settings, "quantization_config": config.to_dict()})
     source_bytes = sum(tensor.nbytes for tensor in source.checkpoint.tensors.values())
     return Summary(source_bytes, packed_bytes, len(layers), meter.errors())
 

@@ -1,8 +1,11 @@
 """A model's folder as transformers' objects, built from files that we have read and checked ourselves."""
 
+import json
 import os
+import re
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -12,17 +15,20 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from dqgemm.checkpoints import Checkpoint, Folder, blame
-from dqgemm.checkpoints.config import read_json, sections
-from dqgemm.checkpoints.folder import VOCABULARIES, odd_encoding
+from dqgemm.checkpoints import Checkpoint, CheckpointError, Folder, blame
+from dqgemm.checkpoints.config import as_utf8, read_json, sections
+from dqgemm.checkpoints.file_names import VOCABULARIES
 from dqgemm.checkpoints.formats import read_config
-from dqgemm.checkpoints.writer import write_json
 from dqgemm.quant.quantized import SCALE_DTYPES
 
 # Keys by which a config could make transformers fetch and run kernels, or read other files.
 _NOT_DATA = ("attn_implementation", "experts_implementation", "configuration_files", "transformers_weights")
 _NOT_SETTINGS = ("generation_config", "distributed_config")  # arguments of from_pretrained that some configs also have
 _LOWER_CASE = ("dtype", "torch_dtype", "hidden_act", "hidden_activation", "activation_function", "rope_type")
+# The settings for which building a model makes one Python object per item.
+_LAYER_COUNT = re.compile(r"(num|n)_\w{0,30}layers?|(en|de)coder_layers|depth")
+_EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_\w{0,30}experts")
+MAX_EXPERTS, MAX_LABELS = 100_000, 1_000_000
 
 
 class Source:
@@ -40,9 +46,10 @@ class Source:
         self.settings, reader = read_config(self.folder)
         self.where = self.folder.path / "config.json"
         _normalize(self.settings)
-        self.checkpoint = Checkpoint(self.folder.weight_files(allow_pickle), reader, allow_pickle)
+        self.weight_files = self.folder.weight_files(allow_pickle)
+        self.checkpoint = Checkpoint(self.weight_files, reader, allow_pickle)
         with blame(self.where, Exception):  # transformers' checks raise errors of every kind
-            _check_depth(self.settings, len(self.checkpoint.tensors))
+            _check_counts(self.settings, self.checkpoint.tensors)
             self.config, self.model_class = self._classes()
         self.config.name_or_path = self.folder.name
 
@@ -55,7 +62,7 @@ class Source:
         return max(floats, key=torch.Tensor.numel).dtype if floats else torch.float32
 
     def generation_config(self) -> GenerationConfig | None:
-        """Older models keep these settings in config.json, where their config object drops them."""
+        """From generation_config.json, or else from config.json, where older models keep these settings."""
         for path in self.folder.find("generation_config.json"):
             content = read_json(path)
             with blame(path):
@@ -67,17 +74,23 @@ class Source:
 
     def tokenizer(self) -> Any:
         options = {"config": self.config, "trust_remote_code": self._trust_remote_code}
-        with blame(f"{self.folder.name}: cannot load its tokenizer", Exception), ExitStack() as stack:
-            path = self.folder.path
-            if any(map(odd_encoding, self.folder.find("config.json", *self.folder.companions))):
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                self.folder.copy_companions(path)
-                write_json(path / "config.json", self.settings)
-            tokenizer = AutoTokenizer.from_pretrained(path, **options)
-            # Without its files, transformers makes up a tokenizer that knows no words.
-            if (names := tokenizer.vocab_files_names.values()) and not self.folder.find(*VOCABULARIES, *names):
-                raise ValueError(f"there is no {' or '.join(names)}")
-            return tokenizer
+        files = [self.folder.locate(name) for name in self.folder.names(*self.folder.companions)]
+        texts = {path.name: as_utf8(path) for path in files if path.suffix in (".json", ".jinja")}
+        try:
+            with (
+                self._readable_folder(texts) as path,
+                blame(f"{self.folder.name}: cannot load its tokenizer", Exception),
+            ):
+                tokenizer = AutoTokenizer.from_pretrained(path, **options)
+                # Without its files, transformers makes up a tokenizer that knows no words.
+                if (names := tokenizer.vocab_files_names.values()) and not self.folder.names(*VOCABULARIES, *names):
+                    raise ValueError(f"there is no {' or '.join(names)}")
+        except CheckpointError:
+            self.folder.find(*self.folder.companions)  # raises the true cause if one is a git-lfs pointer or unreadable
+            raise
+        if not self.folder.names("tokenizer.json"):
+            self.folder.find(*names)  # transformers would read a pointer in place of vocab.txt as three words
+        return tokenizer
 
     def override(self, options: dict[str, Any]) -> None:
         """Move the options that name settings of the config into it, as transformers does when it reads one."""
@@ -92,6 +105,25 @@ class Source:
         with blame(self.where, Exception), torch.device("meta"):
             return self.model_class._from_config(deepcopy(self.config), dtype=self.dtype)
 
+    @contextmanager
+    def _readable_folder(self, texts: dict[str, bytes]) -> Iterator[Path]:
+        """A temporary folder for transformers, with our config.json, `texts`, and links to the model's other files."""
+        texts = {**texts, "config.json": json.dumps(self.settings).encode()}
+        with ExitStack() as stack:
+            try:
+                # transformers names its cache of a model's own code after the folder, so that name is kept.
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), self.folder.path.resolve().name)
+                folder.mkdir(exist_ok=True)
+                for name, text in texts.items():
+                    (folder / name).write_bytes(text)
+                for name in set(os.listdir(self.folder.path)) - texts.keys():
+                    (folder / name).symlink_to(self.folder.path.absolute() / name)
+            except OSError as error:
+                raise OSError(
+                    error.errno, f"cannot write to the temporary folder (TMPDIR): {error.strerror}"
+                ) from error
+            yield folder
+
     def _classes(self) -> tuple[Any, Any]:
         remote = self.settings.get("auto_map") or {}
         if self._trust_remote_code and any("Model" in name for name in remote):
@@ -99,8 +131,7 @@ class Source:
         if (model_type := self.settings.get("model_type")) not in transformers.CONFIG_MAPPING:
             advice = "its own code needs trust_remote_code=True (--trust-remote-code)" if remote else "try a newer one"
             raise ValueError(f"transformers {transformers.__version__} has no model_type {model_type!r:.60}: {advice}")
-        with tempfile.TemporaryDirectory() as folder:  # AutoConfig has rules of its own, and takes only files
-            write_json(Path(folder, "config.json"), self.settings)
+        with self._readable_folder({}) as folder:  # AutoConfig corrects some configs, but only those in files
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for name in config.architectures or ():
             model_class = getattr(transformers, name, None)
@@ -132,9 +163,15 @@ def _normalize(settings: dict[str, Any]) -> None:
                 section[key] = value.lower()
 
 
-def _check_depth(settings: dict[str, Any], tensors: int) -> None:
-    """Building a billion layers would take for ever, even without their weights."""
+def _check_counts(settings: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+    """Building a billion layers, experts or labels would take for ever, even without their weights."""
+    longest = max((size for tensor in tensors.values() if tensor.numel() for size in tensor.shape), default=0)
     for section in sections(settings):
-        for key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
-            if isinstance(count := section.get(key), int) and count > max(tensors, 1000):
-                raise ValueError(f"{key} is {count}, but the checkpoint has only {tensors} tensors")
+        for key, count in section.items():
+            if not isinstance(count, int):
+                continue
+            if _LAYER_COUNT.fullmatch(key) and count > max(len(tensors), 1000):
+                raise ValueError(f"{key} is {count}, but the checkpoint has only {len(tensors)} tensors")
+            limit = MAX_LABELS if key == "num_labels" else MAX_EXPERTS if _EXPERT_COUNT.fullmatch(key) else None
+            if limit and count > max(longest, limit):
+                raise ValueError(f"{key} is {count}, but no tensor of the checkpoint is longer than {longest}")
