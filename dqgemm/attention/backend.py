@@ -1,4 +1,4 @@
-"""Runs a checked call on its device's backend, which is spared empty work and unaligned tensors."""
+"""Runs a checked call on its device's backend, which never sees an empty call or an unaligned tensor."""
 
 import math
 import os
@@ -22,7 +22,7 @@ def attend(
     if os.environ.get("DQGEMM_CHECK_BOUNDS") == "1" and not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
         check_bounds(queries, keys, scores, append)
     if q.numel() == 0 or queries.max_length == 0 or batch_size(queries) == 0:
-        if append is not None and append.k.numel() > 0:  # the cache must still be written: attend with a stand-in
+        if append is not None and append.k.numel() > 0:  # the cache must still be written, so attend with a dummy query
             attend(Queries(torch.zeros_like(append.k[:, :1]), 1), keys, Scores(1.0), append, Splits(), False)
         return blank_result(queries, keys, splits, probabilities)
     if not q.is_cuda:

@@ -10,7 +10,7 @@ _LENGTHS = "cache_seqlens (or seqused_k)"
 
 
 def check_bounds(queries: Queries, keys: Keys, scores: Scores, append: Append | None) -> None:
-    counts = torch.tensor(queries.q.shape[1])
+    counts = torch.tensor(queries.q.shape[1], device="cpu")
     if queries.offsets is not None:
         counts = _check_offsets("cu_seqlens_q", queries.offsets, queries.q.shape[1])
         _check_range("the lengths in cu_seqlens_q, bounded by max_seqlen_q,", counts, queries.max_length)
@@ -24,11 +24,11 @@ def check_bounds(queries: Queries, keys: Keys, scores: Scores, append: Append | 
     if keys.table is not None and keys.table.ndim == 2:
         if scores.left >= 0:  # what lies left of the first query's window is needed only to be appended to
             firsts = torch.maximum(firsts, torch.minimum(ends - counts - scores.left, ends - keys.appended))
-        starts = torch.arange(keys.table.shape[1]) * inner
+        starts = torch.arange(keys.table.shape[1], device="cpu") * inner
         used = torch.maximum(starts, firsts[:, None]) < torch.minimum(starts + inner, ends[:, None])
         _check_range("block_table", keys.table.cpu(), outer - 1, used)
     elif keys.table is not None and keys.offsets is not None:
-        entries, offsets = torch.arange(len(keys.table)), keys.offsets.cpu()
+        entries, offsets = torch.arange(len(keys.table), device="cpu"), keys.offsets.cpu()
         _check_range("kv_indices", keys.table.cpu(), outer - 1, (entries >= offsets[0]) & (entries < offsets[-1]))
 
     if append is not None and append.rotary is not None:
@@ -44,7 +44,7 @@ def _check_ends(keys: Keys, batch: int) -> Tensor:
     if keys.table is not None and keys.table.ndim == 1 and keys.offsets is not None:
         return _check_offsets("kv_indptr", keys.offsets, len(keys.table))
 
-    ends = torch.full((batch,), keys.max_length)
+    ends = torch.full((batch,), keys.max_length, device="cpu")
     room: Tensor | int = inner if keys.table is None else inner * keys.table.shape[1]
     if keys.offsets is not None and keys.table is None:
         ends = room = _check_offsets("cu_seqlens_k", keys.offsets, inner)
@@ -68,7 +68,7 @@ def _check_offsets(name: str, offsets: Tensor, total: int) -> Tensor:
 
 
 def _check_range(name: str, values: Tensor, most: Tensor | int, used: Tensor | bool = True) -> None:
-    limits = torch.as_tensor(most).expand_as(values)
+    limits = torch.as_tensor(most, device="cpu").expand_as(values)
     wrong = (((values < 0) | (values > limits)) & used).nonzero()
     if len(wrong):
         at = tuple(wrong[0].tolist())

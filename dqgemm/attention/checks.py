@@ -1,4 +1,4 @@
-"""Check the user's arguments and turn them into the parts of a call. No values are read, so nothing waits for a GPU."""
+"""Check the user's arguments and turn them into the parts of a call. No tensor is read, unless it is a number."""
 
 import operator
 from numbers import Real
@@ -11,7 +11,7 @@ from dqgemm.attention.call import Rotary, Scores, Store
 from dqgemm.attention.quantized import QuantizedKV
 from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
 
-Shape = tuple[int | str, ...]  # a name stands for any size
+ShapePattern = tuple[int | str, ...]  # a name stands for any size
 
 MAX_FEATURES = 256
 MAX_LENGTH = 2**30  # so that a position plus a window fits 32 bits
@@ -23,7 +23,7 @@ _INDEX = (torch.int32,)
 _INFINITY = float("inf")
 
 
-def check_shape(name: str, tensor: Tensor | QuantizedKV, shape: Shape) -> None:
+def check_shape(name: str, tensor: Tensor | QuantizedKV, shape: ShapePattern) -> None:
     if not isinstance(tensor, (Tensor, QuantizedKV)):
         raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
     sizes = tensor.shape
@@ -36,7 +36,9 @@ def check_shape(name: str, tensor: Tensor | QuantizedKV, shape: Shape) -> None:
     raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], but has {[*sizes]}")
 
 
-def check_tensor(name: str, tensor: Any, shape: Shape, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+def check_tensor(
+    name: str, tensor: Any, shape: ShapePattern, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
     check_shape(name, tensor, shape)
@@ -46,7 +48,7 @@ def check_tensor(name: str, tensor: Any, shape: Shape, dtypes: tuple[torch.dtype
         raise ValueError(f"{name} must be on {device}, but is on {tensor.device}")
 
 
-def check_query(q: Tensor, shape: Shape) -> torch.device:
+def check_query(q: Tensor, shape: ShapePattern) -> torch.device:
     """Returns the device that every other tensor must share."""
     check_shape("q", q, shape)
     if not isinstance(q, Tensor):
@@ -62,7 +64,7 @@ def check_device(name: str, tensor: Tensor) -> None:
         raise ValueError(f"dqgemm runs on CPU and CUDA devices, but {name} is on {tensor.device}")
 
 
-def check_index(name: str, index: Tensor | None, shape: Shape, device: torch.device) -> Tensor | None:
+def check_index(name: str, index: Tensor | None, shape: ShapePattern, device: torch.device) -> Tensor | None:
     if index is None:
         return None
     check_tensor(name, index, shape, _INDEX, device)
@@ -87,7 +89,7 @@ def check_stores(
     names: tuple[str, str],
     k: Tensor | QuantizedKV,
     v: Tensor | QuantizedKV,
-    leading: Shape,
+    leading: ShapePattern,
     q: Tensor,
     latent: bool = False,
 ) -> tuple[Store, Store]:
@@ -137,9 +139,7 @@ def check_scores(
         raise ValueError(f"softcap must be positive, or 0 for none, but is {softcap}")
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and less than 1, but is {dropout_p}")
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size must be a pair (left, right), but is {window_size!r}")
-    left, right = _reach(window_size[0]), _reach(window_size[1])
+    left, right = _window(window_size)
 
     if alibi_slopes is not None:
         heads = q.shape[-2]
@@ -164,7 +164,7 @@ def check_rotary(cos: Any, sin: Any, interleaved: bool, q: Tensor, scores: Score
     return Rotary(cos.contiguous(), sin.contiguous(), bool(interleaved), scores.left >= 0 or scores.right >= 0)
 
 
-def _store(name: str, tensor: Tensor | QuantizedKV, shape: Shape, q: Tensor) -> Store:
+def _store(name: str, tensor: Tensor | QuantizedKV, shape: ShapePattern, q: Tensor) -> Store:
     if not isinstance(tensor, QuantizedKV):
         check_tensor(name, tensor, shape, (q.dtype,), q.device)
         return Store(tensor)
@@ -172,6 +172,13 @@ def _store(name: str, tensor: Tensor | QuantizedKV, shape: Shape, q: Tensor) -> 
     if tensor.device != q.device:
         raise ValueError(f"{name} must be on {q.device}, but is on {tensor.device}")
     return Store(tensor.codes, tensor.scales, tensor.bits)
+
+
+def _window(size: Any) -> tuple[int, int]:
+    is_pair = len(size) == 2 if isinstance(size, (tuple, list)) else getattr(size, "shape", None) == (2,)
+    if not is_pair:
+        raise TypeError(f"window_size must be a pair (left, right), but is {size!r}")
+    return _reach(size[0]), _reach(size[1])
 
 
 def _reach(keys: Any) -> int:

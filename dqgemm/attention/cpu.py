@@ -7,8 +7,8 @@ from dqgemm.attention.call import Append, Keys, Queries, Result, Rotary, Scores,
 from dqgemm.attention.cpu_cache import Request
 from dqgemm.attention.results import batch_size, blank_result
 
-BLOCK_SCORES = 2**21  # held at a time, unless one query has more
-BLOCK_QUERIES = 128  # at most, so that most of what a mask hides is never computed
+BLOCK_SCORES = 2**21  # scores held at a time, unless a single query has more
+BLOCK_QUERIES = 128  # at most; small blocks skip most of the keys that a mask hides
 
 
 @torch.autocast("cpu", enabled=False)
@@ -42,8 +42,8 @@ def _append(requests: list[Request], q: Tensor, keys: Keys, append: Append) -> T
     assert keys.lengths is not None
     if rotary is not None:
         starts = keys.lengths.long()[:, None]
-        k = _rotate(k, starts + torch.arange(k.shape[1]), rotary)
-        q = _rotate(q, starts + torch.arange(q.shape[1]) if rotary.queries_advance else starts, rotary)
+        k = _rotate(k, starts + torch.arange(k.shape[1], device="cpu"), rotary)
+        q = _rotate(q, starts + torch.arange(q.shape[1], device="cpu") if rotary.queries_advance else starts, rotary)
     for request, start, new_k, new_v in zip(requests, keys.lengths.tolist(), k, v, strict=True):
         request.write(start, new_k, new_v)
     return q
@@ -108,7 +108,8 @@ def _scores(q: Tensor, k: Tensor, positions: range, seen: range, scores: Scores)
     x = _grouped_matmul(q.transpose(0, 1).float() * scores.scale, k.mT)
     if scores.softcap > 0:
         x.div_(scores.softcap).tanh_().mul_(scores.softcap)
-    ahead = torch.arange(seen.start, seen.stop) - torch.arange(positions.start, positions.stop)[:, None]
+    keys, queries = (torch.arange(span.start, span.stop, device="cpu") for span in (seen, positions))
+    ahead = keys - queries[:, None]
     if scores.alibi_slopes is not None:
         x -= scores.alibi_slopes[:, None, None] * ahead.abs()
     if scores.left >= 0:

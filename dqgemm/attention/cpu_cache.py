@@ -26,7 +26,7 @@ class Request:
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """Keys and values, float32 [kv_heads, stop - start, features]."""
-        outer, inner, found = self._locate(torch.arange(start, stop))
+        outer, inner, found = self._locate(torch.arange(start, stop, device="cpu"))
 
         def gather(store: Store) -> Tensor:
             rows = _indexable(store)[outer, inner]
@@ -38,7 +38,7 @@ class Request:
         return gather(self.keys.k), gather(self.keys.v)
 
     def write(self, start: int, k: Tensor, v: Tensor) -> None:
-        positions = torch.arange(start, start + len(k))
+        positions = torch.arange(start, start + len(k), device="cpu")
         fits = (positions >= 0) & (positions < self.capacity)
         outer, inner, found = self._locate(positions[fits])
         _indexable(self.keys.v)[outer, inner] = v[fits][found]

@@ -96,7 +96,7 @@ def flash_attn_with_kvcache(
             raise ValueError(f"k has {appended} tokens, but the cache holds only {capacity} for each request")
         append = Append(k, v, rotary) if appended > 0 or rotary is not None else None
 
-    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+    if cache_seqlens is None or (isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim > 0):
         lengths, max_length = check_index("cache_seqlens", cache_seqlens, (batch,), device), capacity
     else:
         cached = check_count("cache_seqlens", cache_seqlens, most=capacity - appended)
@@ -153,7 +153,7 @@ def decode_attention(
     )
 
     most, each = 0 if max_kv_splits is None else check_count("max_kv_splits", max_kv_splits, 1, MAX_SPLITS), None
-    if isinstance(num_kv_splits, Tensor):
+    if isinstance(num_kv_splits, Tensor) and num_kv_splits.ndim > 0:
         each = check_index("num_kv_splits", num_kv_splits, (batch,), device)
         if not most:
             raise ValueError("a tensor num_kv_splits needs max_kv_splits, the number of parts to set memory aside for")

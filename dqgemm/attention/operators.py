@@ -11,7 +11,7 @@ from dqgemm.attention.call import Append, Keys, Queries, Result, Rotary, Scores,
 from dqgemm.attention.results import blank_result
 from dqgemm.runtime.tracing import refuse_forward_mode
 
-# The fields of Queries, Keys, Scores, Splits, Append and Rotary, in their order. The gaps take marks of mutation.
+# The fields of Queries, Keys, Scores, Splits, Append and Rotary, in their order. Each {} marks a mutable cache.
 _SCHEMA = (
     "(Tensor q, SymInt max_queries, Tensor? query_offsets, "
     "Tensor{} k, Tensor{}? k_scales, int k_bits, Tensor{} v, Tensor{}? v_scales, int v_bits, SymInt max_keys, "

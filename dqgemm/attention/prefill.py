@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dqgemm.attention.call import Keys, Queries, Scores
 from dqgemm.attention.checks import (
-    Shape,
+    ShapePattern,
     check_count,
     check_index,
     check_offsets,
@@ -96,7 +96,7 @@ def flash_attn_varlen_func(
     """`flash_attn_func` for requests of different lengths, laid end to end. The log-sum-exp is [heads, total].
 
     Args:
-        q: [total, heads, features].
+        q: [total, heads, features]. A row that belongs to no request gives 0, and a log-sum-exp of -inf.
         k, v: [total keys, kv_heads, features]; with a block_table, [pages, page_size, kv_heads, features].
         cu_seqlens_q, cu_seqlens_k: int32 [batch + 1], the running sums of the lengths, from 0.
         max_seqlen_q, max_seqlen_k: no request may be longer.
@@ -207,7 +207,7 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, **extras)
 
 
-def _unpack(name: str, packed: Tensor | QuantizedKV, shape: Shape) -> list[Any]:
+def _unpack(name: str, packed: Tensor | QuantizedKV, shape: ShapePattern) -> list[Any]:
     check_shape(name, packed, shape)
     return [packed[..., part, :, :] for part in range(packed.shape[-3])]
 

@@ -64,7 +64,10 @@ BAD = {
         (ValueError, "softmax_scale", {"softmax_scale": torch.inf}),
         (TypeError, "softmax_scale", {"softmax_scale": "0.1"}),
         (ValueError, "softcap", {"softcap": -1.0}),
-        *((TypeError, "window_size", {"window_size": size}) for size in (5, (1, 2, 3), (1.5, 0))),
+        *(
+            (TypeError, "window_size", {"window_size": size})
+            for size in (5, (1, 2, 3), (1.5, 0), torch.tensor(5), torch.ones(2))
+        ),
         (ValueError, "alibi_slopes", {"alibi_slopes": floats(2)}),
         (ValueError, "alibi_slopes", {"alibi_slopes": floats(3, 4)}),
         (TypeError, "alibi_slopes", {"alibi_slopes": [1.0] * 4}),

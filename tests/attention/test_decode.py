@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from kernel_checks import random_weight
@@ -149,6 +150,86 @@ def test_varlen_with_one_query_a_request_over_long_pages(backend):
     assert lse.shape == (HEADS, 3)
     k, v = (cache[table].flatten(1, 2) for cache in (k, v))
     assert_batch_attends(out[:, None], q[:, None], k, v, lengths, lse.T[..., None], causal=True)
+
+
+def assert_packed_attends(out, lse, q, k, v, starts, keys, **options):
+    """Also that rows outside the requests hold zeros and -inf."""
+    starts = starts.tolist()
+    for first, end, own_k, own_v in zip(starts, starts[1:], k.split(keys), v.split(keys), strict=False):
+        assert_attends(Answer(out[first:end], lse[:, first:end]), q[first:end], own_k, own_v, **options)
+    for spare in (slice(starts[0]), slice(starts[-1], None)):
+        assert not out[spare].any() and lse[:, spare].isneginf().all()
+
+
+@pytest.mark.parametrize("longest", [8, 900, 20_000], ids=["whole", "cluster", "merge"])
+@pytest.mark.parametrize(
+    ("queries", "before", "after"),
+    [([0, 1, 0, 1], 0, 2), ([0, 1, 0, 1], 0, 0), ([1, 0, 1, 1], 2, 600), ([0, 0, 0, 0], 1, 3), ([0, 40, 0, 3], 3, 5)],
+    ids=str,
+)
+def test_varlen_finds_each_requests_rows_and_clears_the_others(backend, queries, before, after, longest):
+    keys, starts = [0, longest // 3, 5, longest], offsets(queries, backend) + before
+    q, k, v = (x[0] for x in random_qkv(backend, 1, before + sum(queries) + after, sum(keys)))
+    q[:before] = q[len(q) - after :] = torch.nan
+    stale = torch.full_like(q, torch.nan), q[..., 0].float().add(torch.nan)  # the results get this memory
+    del stale
+    bounds = starts, offsets(keys, backend), max(*queries, 1), longest
+    out, lse = flash_attn_varlen_func(q, k, v, *bounds, causal=True, return_lse=True)
+    assert_packed_attends(out, lse, q, k, v, starts, keys, causal=True)
+
+
+@pytest.mark.parametrize(("batch", "group", "keys"), [(1, 2, 20_000), (4, 20, 300), (4, 20, 2000)])
+def test_a_packed_step_of_one_request_or_of_many_heads(backend, batch, group, keys):
+    starts, lengths = offsets([1, 0, 1, 0][:batch], backend) + 1, [keys] * batch
+    q = randn(4, KV_HEADS * group, FEATURES, device=backend)
+    k, v = randn(2, batch * keys, KV_HEADS, FEATURES, device=backend)
+    out, lse = flash_attn_varlen_func(q, k, v, starts, offsets(lengths, backend), 1, keys, return_lse=True)
+    assert_packed_attends(out, lse, q, k, v, starts, lengths)
+
+
+@pytest.mark.parametrize("longest", [900, 20_000])
+def test_a_graph_of_a_packed_step_follows_its_offsets(family, longest):
+    keys, starts = [7, longest // 3, 300, longest], offsets([1] * 4, "cuda")
+    q, k, v = (x[0] for x in random_qkv("cuda", 1, 4, sum(keys)))
+    bounds = starts, offsets(keys, "cuda"), 1, longest
+    graph, (out, lse) = captured(lambda: flash_attn_varlen_func(q, k, v, *bounds, return_lse=True))
+    for queries in ([1, 1, 1, 1], [0, 1, 0, 1], [1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 0, 1]):
+        starts.copy_(offsets(queries, "cuda"))
+        graph.replay()
+        assert_packed_attends(out, lse, q, k, v, starts, keys)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, np.int32], ids=["tensor", "array", "scalar"])
+def test_integers_may_be_tensors_or_numpy_values(device, kind):
+    q, k, v = random_qkv(device, queries=1)
+    expected = flash_attn_with_kvcache(q, k, v, cache_seqlens=90, window_size=(7, 2), num_splits=2)
+    for window in (kind([7, 2]), (kind(7), kind(2))):
+        got = flash_attn_with_kvcache(q, k, v, cache_seqlens=kind(90), window_size=window, num_splits=kind(2))
+        assert torch.equal(got, expected)
+    tokens = q[:, 0], k[0], v[0], offsets([70, 80], device), torch.arange(150, device=device).int()
+    assert torch.equal(decode_attention(*tokens, num_kv_splits=kind(2)), decode_attention(*tokens, num_kv_splits=2))
+
+
+@pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_default_device_plays_no_part(device, default, monkeypatch):
+    monkeypatch.setenv("DQGEMM_CHECK_BOUNDS", "1")
+    (q, *new), (k, v, table) = random_qkv(device, 2, 3, 3), random_pages(2, 4, 16, device)
+    tables, lengths = rotary_tables(64, 32, device), int32([20, 41], device)
+    tokens = offsets([5, 9], device), torch.arange(14, device=device).int()
+
+    def results():
+        options = {"cache_seqlens": lengths, "block_table": table, "window_size": (9, 0)}
+        return (
+            flash_attn_func(q, *new, causal=True),
+            flash_attn_with_kvcache(q, k, v, *new, *tables, **options),
+            decode_attention(q[:, 0], k[0], v[0], *tokens),
+        )
+
+    results()  # the cache now holds what every later call appends
+    expected = results()
+    with torch.device(default):
+        got = results()
+    assert all(map(torch.equal, got, expected))
 
 
 @pytest.mark.gpu

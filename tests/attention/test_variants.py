@@ -1,4 +1,4 @@
-"""Every tile on the GPU, with more tiles than SMs, whether or not the planner would pick it for the shape."""
+"""Every tile on the GPU, with more tiles than SMs, whether or not the planner would pick it for the workload."""
 
 import pytest
 import torch
@@ -19,7 +19,9 @@ def test_many_tiles(features, family, monkeypatch):
     q = torch.randn(2, 1100, 24, features, device="cuda", dtype=torch.bfloat16)
     k, v = torch.randn(2, 2, 1300, 12, features, device="cuda", dtype=torch.bfloat16)
     for tile in tiles_of(Variant(q.dtype, features, features), device_facts(0), family == "multistage"):
-        monkeypatch.setattr(cuda.backend, "plan", lambda shape, device, _, tile=tile: plan_with(tile, shape, device))
+        monkeypatch.setattr(
+            cuda.backend, "plan", lambda workload, device, _, tile=tile: plan_with(tile, workload, device)
+        )
         clear_plans()
         for options in ({"causal": False}, {"causal": True}, {"window_size": (400, 30)}):
             out, lse = attention.flash_attn_func(q, k, v, return_lse=True, **options)

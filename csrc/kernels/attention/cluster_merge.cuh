@@ -10,26 +10,27 @@ namespace dq {
 
 constexpr int kMostClusterSplits = 8;
 
-// One block's result, for a single query. It takes the place of the stages.
+// One block's partial result, for a single query. It reuses the shared memory of the queries and stages.
 template <class Tile>
 struct ClusterPart {
   alignas(16) float outputs[Tile::kRows * Tile::kValueFeatures];  // [heads][features]
   float lses[Tile::kRows];
 
-  __device__ Destination<float> destination(const Attention& p, const Work& work, const Split& split) {
-    return {outputs - work.first_head * p.v_features, lses - work.first_head, 0, 0, split.index == 0};
+  __device__ Destination<float> destination(const Attention& p, const AttentionWork& work, const Split& split) {
+    return {outputs - work.first_head * p.v_features, lses - work.first_head, {0, 1, 0}, split.index == 0};
   }
 
-  // By every thread. The cluster's warps share out the heads.
-  __device__ void merge(const Attention& p, const Work& work, const Split& split) const {
+  // Every thread of the cluster calls this. The warps share out the heads.
+  __device__ void merge(const Attention& p, const AttentionWork& work, const Split& split) const {
     __syncwarp();
     cluster_sync_shared();
+    const ResultRows result = work.request.result_rows(p);
     for (int head = threadIdx.x / 32 * split.count + split.index; head < p.pack; head += Tile::kWarps * split.count) {
-      const int64_t row = int64_t(split.request) * p.heads + work.first_head + head;
+      const int64_t row = result.in_output(p.heads, 0, work.first_head + head);
       for (int feature = threadIdx.x % 32 * 4; feature < p.v_features; feature += 32 * 4) {
         const Merged<4> merged = merge_four(head, head * p.v_features + feature, split.count);
         merged.store(static_cast<typename Tile::T*>(p.out) + row * p.v_features + feature);
-        if (feature == 0) p.lse[row] = merged.lse();
+        if (feature == 0) p.lse[result.in_lse(p.heads, 0, work.first_head + head)] = merged.lse();
       }
     }
     leave_cluster();

@@ -7,13 +7,15 @@
 namespace dq {
 
 struct Merge {
-  const void* outputs;  // [slots][queries][heads][features]
-  const float* lses;    // [slots][heads][queries]
-  const Parts* parts;   // for each request; if null, each has `count`, starting at its own slot
+  const void* partial_out;   // [slots][queries][heads][features]
+  const float* partial_lse;  // [slots][heads][queries]
+  const Parts* parts;        // for each request; if null, request r has `count` parts, from slot r on
   void* out;
   float* lse;
+  const int* q_offsets;  // for a packed decode step, which of the `q_inner` result rows each request has; else null
   unsigned queries, heads, features;
-  int count, slot_stride;
+  int count, slot_stride;  // a request's parts lie `slot_stride` slots apart
+  int q_inner;
 };
 
 constexpr int kMostMergeWarps = 8;
@@ -23,7 +25,7 @@ struct alignas(Width * sizeof(Value)) Features {
   Value values[Width];
 };
 
-// A weighted mean in the making. Weights are relative to `maximum`, the largest log-sum-exp so far.
+// The running weighted mean of some parts. Weights are relative to `maximum`, the largest log-sum-exp so far.
 template <int Width>
 struct Merged {
   float maximum, sum, totals[Width];
@@ -69,8 +71,8 @@ struct Merged {
   }
 };
 
-// A block takes 32 * Width features of one row. Its warps share out the parts, and each loads many at once: the time
-// is all latency.
+// A block takes 32 * Width features of one row. Its warps share out the parts, and each loads many at once,
+// because the kernel's time is nearly all memory latency.
 template <class In, class Out, int Width>
 __global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_constant__ Merge p) {
   __shared__ Merged<Width> of_warps[kMostMergeWarps][32];
@@ -78,20 +80,26 @@ __global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_const
   const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const unsigned row = blockIdx.x, feature = (blockIdx.y * 32 + lane) * Width, slot_rows = p.queries * p.heads;
   const unsigned request = row / slot_rows, within = row % slot_rows;
-  const unsigned lse_within = within % p.heads * p.queries + within / p.heads;
+  const unsigned token = within / p.heads, head = within % p.heads, lse_within = head * p.queries + token;
   wait_for_previous_kernel();
   const Parts parts = p.parts ? p.parts[request] : Parts{int(request), p.count};
-  if (p.parts && parts.count == 1) return;  // its block wrote the result itself
+  ResultRows result = {int(request), p.q_inner, 0};
+  if (p.q_offsets) {
+    const PackedRows rows(p.q_offsets, p.q_inner, request);
+    if (rows.count == 0) return;  // the request has no query, and so no parts either
+    result = {0, p.q_inner, rows.first};
+  }
+  if (p.parts && parts.count == 1) return;  // the attention kernel wrote this result itself
 
   const int64_t first = int64_t(parts.first) * slot_rows, stride = int64_t(p.slot_stride) * slot_rows;
   const In* outputs =
-      static_cast<const In*>(p.outputs) + (first + within) * p.features + min(feature, p.features - Width);
+      static_cast<const In*>(p.partial_out) + (first + within) * p.features + min(feature, p.features - Width);
   Merged<Width> merged = {-kInfinity};
   constexpr int kInFlight = 8;
   for (int part = warp * kInFlight; part < parts.count; part += warps * kInFlight) {
     merged.template add_batch<kInFlight>(parts.count - part, [&](int i, float& lse) {
       const int64_t at = (part + i) * stride;
-      lse = p.lses[first + at + lse_within];
+      lse = p.partial_lse[first + at + lse_within];
       return *reinterpret_cast<const Features<In, Width>*>(outputs + at * p.features);
     });
   }
@@ -104,8 +112,8 @@ __global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_const
     merged.raise_to(other.maximum);
     merged.add(other.sum == other.sum ? other.maximum : other.sum, other.sum, other.totals);  // a NaN is passed on
   }
-  if (feature == 0) p.lse[int64_t(request) * slot_rows + lse_within] = merged.lse();
-  merged.store(static_cast<Out*>(p.out) + int64_t(row) * p.features + feature);
+  if (feature == 0) p.lse[result.in_lse(p.heads, token, head)] = merged.lse();
+  merged.store(static_cast<Out*>(p.out) + result.in_output(p.heads, token, head) * p.features + feature);
 }
 
 }  // namespace dq

@@ -22,7 +22,7 @@ struct RotatedRow {
     interleaved = p.interleaved;
   }
 
-  // Predicates, not branches: the time is all latency, so every load of a row must be in flight at once.
+  // The loads are predicated. With branches they would wait for each other, and memory latency is all the time here.
   __device__ T at(int feature, int features) const {
     const bool turns = feature < 2 * pairs, second = interleaved ? feature % 2 : feature >= pairs;
     const int pair = interleaved ? feature / 2 : feature - second * pairs, distance = interleaved ? 1 : pairs;

@@ -10,8 +10,8 @@ template <class Out>
 struct Destination {
   Out* out;
   float* lse;
-  int outer, first_query;
-  bool with_sink;
+  ResultRows rows;
+  bool with_sink;  // only one of a request's parts counts the sink
 };
 
 // Values that were unpacked from codes come Spread features to a column: a lane then holds 2 * Spread adjacent
@@ -35,7 +35,7 @@ __device__ void store_row(Out* to, bool real, int features, const float (&values
     }
     const int feature = lane % 2 * 8 + lane / 2 * 4, remaining = real ? features - feature : 0;
     uint64_t address = __cvta_generic_to_global(to + feature);
-    asm volatile("" : "+l"(address));  // or each store works its own out from the start
+    asm volatile("" : "+l"(address));  // keeps the compiler from recomputing the address for each store
 #pragma unroll
     for (int i = 0; i < Count / 8; ++i) {
       if (16 * i < remaining) static_cast<uint2*>(__cvta_global_to_generic(address))[4 * i] = fours[i];
@@ -54,7 +54,7 @@ __device__ void store_row(Out* to, bool real, int features, const float (&values
 
 // `values` are the features from `first_feature` on, still to be multiplied by `gain`.
 template <int Spread, class Out, int Count>
-__device__ void store_strip(const Attention& p, const Work& work, const Destination<Out>& to, int strip,
+__device__ void store_strip(const Attention& p, const AttentionWork& work, const Destination<Out>& to, int strip,
                             const Softmax& softmax, const float (&values)[Count], int first_feature, float gain) {
   const Row rows[] = {work.row(p, row_of_lane(strip, 0)), work.row(p, row_of_lane(strip, 1))};
   float sinks[] = {-kInfinity, -kInfinity}, factors[2], lses[2];
@@ -64,17 +64,16 @@ __device__ void store_strip(const Attention& p, const Work& work, const Destinat
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const Row& row = rows[i];
-    const int64_t outer = to.outer, query = to.first_query + row.token;
-    Out* out = to.out + ((outer * p.q_inner + query) * p.heads + row.head) * p.v_features + first_feature;
+    Out* out = to.out + to.rows.in_output(p.heads, row.token, row.head) * p.v_features + first_feature;
     store_row<Spread>(out, row.real, p.v_features - first_feature, values, i, factors[i] * gain);
     if (row.real && first_feature == 0 && threadIdx.x % 4 == 0)
-      to.lse[(outer * p.heads + row.head) * p.q_inner + query] = lses[i];
+      to.lse[to.rows.in_lse(p.heads, row.token, row.head)] = lses[i];
   }
 }
 
 template <class T>
-__device__ Destination<T> final_destination(const Attention& p, const Work& work) {
-  return {static_cast<T*>(p.out), p.lse, work.request.q_outer, work.request.first_query, true};
+__device__ Destination<T> final_destination(const Attention& p, const AttentionWork& work) {
+  return {static_cast<T*>(p.out), p.lse, work.request.result_rows(p), true};
 }
 
 }  // namespace dq

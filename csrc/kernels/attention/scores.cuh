@@ -8,16 +8,17 @@
 
 namespace dq {
 
-// What a kernel is compiled to do. Each includes those before it.
+// What a kernel is compiled to do. Each mode can also do what the modes before it do.
 enum class Mode {
   kPlain,    // a positive scale, which is folded into the exponential
   kGeneral,  // any scale, soft cap, ALiBi
   kDropout,
-  kProbabilities,  // writes them, from the log-sum-exps of an earlier launch, in place of an output
+  kProbabilities,  // writes the probabilities in place of an output, using an earlier launch's log-sum-exps
 };
 
+// The row (0 or 1) of a lane's accumulator, and its key counted from the lane's first key.
 constexpr int row_of(int index) { return index / 2 % 2; }
-constexpr int key_of(int index) { return index / 4 * 8 + index % 2; }  // from the lane's first
+constexpr int key_of(int index) { return index / 4 * 8 + index % 2; }
 
 __device__ inline int first_key_of_lane() { return threadIdx.x % 4 * 2; }
 __device__ inline int row_of_lane(int strip, int row) { return strip * 16 + row * 8 + threadIdx.x % 32 / 4; }
@@ -36,7 +37,7 @@ __device__ inline uint4 philox(uint4 counter, uint2 key) {
 template <Mode kMode>
 class StripScores {
  public:
-  __device__ void start(const Attention& p, const Work& work, int strip) {
+  __device__ void start(const Attention& p, const AttentionWork& work, int strip) {
     keys_ = work.request.keys;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -49,7 +50,7 @@ class StripScores {
     if (kMode >= Mode::kDropout && p.seed) seed_ = *p.seed;
   }
 
-  // Turns a logit, as `adjust` leaves it, into a power of two.
+  // The factor that turns a score, as `adjust` leaves it, into a base-2 exponent.
   static __device__ float to_log2(const Attention& p) { return kMode == Mode::kPlain ? p.scale * kLog2e : kLog2e; }
 
   template <int Count>
@@ -70,7 +71,7 @@ class StripScores {
     }
   }
 
-  // By selection, so that a NaN behind the mask goes no further.
+  // Hidden scores are replaced by -inf. Adding -inf would let a hidden key's NaN through.
   template <int Count>
   __device__ void mask(const Attention& p, float (&scores)[Count], int first_key) const {
     const int key = first_key + first_key_of_lane();
@@ -84,7 +85,8 @@ class StripScores {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       int position = positions_[i];
-      asm volatile("" : "+r"(position));  // or the bounds are computed before the main loop, and held in its registers
+      // Without this the compiler computes the bounds before the main loop, where they take up registers.
+      asm volatile("" : "+r"(position));
       seen[i] = before(min(position, keys_ - 1 - p.right) + p.right + 1 - key);
       if (position > p.left) seen[i] &= ~before(position - p.left - key);
     }
@@ -94,7 +96,7 @@ class StripScores {
     }
   }
 
-  // Calls drop(probability) for those that are dropped. The choice depends on the seed, request, head, query and key
+  // Calls drop(probability) for each dropped one. The choice depends on the seed, request, head, query and key
   // alone, not on the tile. One draw gives 16 bits to each of a lane's 8 keys out of 32.
   template <int Count, class Drop>
   __device__ void for_each_dropped(const Attention& p, float (&probabilities)[Count], int first_key, Drop drop) const {

@@ -1,8 +1,8 @@
 // Attention on Hopper: persistent blocks, a TMA producer, and wgmma consumers of 64 queries each.
 //
-// The exponentials take as long as a good part of the multiplications, so they are hidden twice over. A warpgroup
-// starts the next Q K^T and the last P V together and does the softmax under the second; and warpgroups take turns to
-// start theirs, so that one multiplies while another exponentiates.
+// The exponentials take as long as a good part of the multiplications, so they overlap them in two ways, both from
+// FlashAttention-3. A warpgroup starts the next block's Q K^T and the previous block's P V together, and computes the
+// softmax while P V runs. And the warpgroups take turns to start, so that one multiplies while another exponentiates.
 #pragma once
 
 // clang-format off: it must come first, to switch CuTe's extra shapes on
@@ -12,6 +12,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/output.cuh"
+#include "attention/spare_rows.cuh"
 #include "common/chain.cuh"
 
 namespace dq {
@@ -21,7 +22,7 @@ template <class Element, int KeyFeatures, int ValueFeatures, bool Paged, Mode Ho
 struct HopperTile {
   using T = Element;
   static constexpr bool kPaged = Paged;
-  static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // there are registers for them
+  static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // only these have registers to spare
   static constexpr bool kRescalesLazily = ValueFeatures > 64;
   static constexpr Mode kMode = How;
   static constexpr int kGroups = Groups, kKeys = BlockKeys, kStages = Stages, kThreads = 128 * (Groups + 1);
@@ -46,7 +47,7 @@ struct HopperTile {
     Values values[Stages];
     Barriers<1> query_ring;
     Barriers<Stages> key_ring, value_ring;
-    Work work[2];  // published with the queries; one without tokens ends the block
+    AttentionWork work[2];  // from the producer, with each tile's queries; one without tokens ends the block
   };
 };
 
@@ -54,7 +55,7 @@ struct AttentionMaps {
   const TensorMap &q, &k, &v;
 };
 
-// One warp. It takes the next tile from a counter, so that blocks that drew short ones do more.
+// The one warp that loads. It draws each next tile from a counter, so that a block with short tiles does more of them.
 template <class Tile>
 class Producer {
  public:
@@ -64,14 +65,14 @@ class Producer {
     int turn = 0;
     for (unsigned tile = blockIdx.x, drawn; tile < p_.tiles; tile = __shfl_sync(~0u, drawn, 0)) {
       drawn = p_.counter && threadIdx.x == 0 ? gridDim.x + atomicAdd(p_.counter, 1) : p_.tiles;
-      Work found = locate(p_, tile, Tile::kKeys);
+      AttentionWork found = locate(p_, tile, Tile::kKeys);
       if (found.tokens <= 0) continue;
       found.blocks = max(found.blocks, 1);  // a tile that sees no key multiplies one masked block, and stores zeros
       if (cute::elect_one_sync()) prefetch_queries(found, maps.q);
-      // Backwards, so that the ragged and the diagonal blocks come first; keys run one block ahead of values.
+      // Blocks of keys go last to first, so that those that need a mask come first. Keys run a block ahead of values.
       const int last = found.first_block + found.blocks - 1;
       load(found, last, maps.k, shared_.keys, shared_.key_ring, keys_);
-      const Work& work = publish(found, turn++);
+      const AttentionWork& work = publish(found, turn++);
       if (cute::elect_one_sync()) load_queries(work, maps.q);
 #pragma unroll 1
       for (int block = last; block >= work.first_block; --block) {
@@ -80,21 +81,22 @@ class Producer {
       }
     }
     admit_next_kernel();
-    publish(Work{}, turn);
+    publish(AttentionWork{}, turn);
     if (cute::elect_one_sync()) Barrier::arrive(shared_.query_ring.full);
   }
 
  private:
-  // Once the last tile's queries are free, the consumers are also done with the work of the tile before it.
-  __device__ const Work& publish(const Work& work, int turn) {
+  // Hands a tile's work to the consumers. Two slots are enough: once the consumers have released the previous tile's
+  // queries, they have finished the tile before that.
+  __device__ const AttentionWork& publish(const AttentionWork& work, int turn) {
     Barrier::wait(shared_.query_ring.empty, turn % 2 ^ 1);
     if (threadIdx.x == 0) shared_.work[turn % 2] = work;
     __syncwarp();
     return shared_.work[turn % 2];
   }
 
-  // Their place in shared memory is free only shortly before they are needed.
-  static __device__ void prefetch_queries(const Work& work, const TensorMap& map) {
+  // The queries' shared memory is free only shortly before they are needed, so they are brought to L2 early.
+  static __device__ void prefetch_queries(const AttentionWork& work, const TensorMap& map) {
 #pragma unroll
     for (int atom = 0; atom < Tile::Queries::kAtoms; ++atom) {
       cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, atom * kAtomFeatures, work.first_head,
@@ -102,7 +104,7 @@ class Producer {
     }
   }
 
-  __device__ void load_queries(const Work& work, const TensorMap& map) {
+  __device__ void load_queries(const AttentionWork& work, const TensorMap& map) {
     uint64_t* full = shared_.query_ring.full;
     Barrier::arrive_and_expect_tx(full, Tile::Queries::kAtoms * p_.pack * p_.tile_tokens * kRowBytes);
 #pragma unroll
@@ -114,7 +116,7 @@ class Producer {
 
   // A place that is not present lies outside the tensor map, which gives zeros.
   template <class Rows, class Ring>
-  __device__ void load(const Work& work, int block, const TensorMap& map, Rows* stages, Ring& ring,
+  __device__ void load(const AttentionWork& work, int block, const TensorMap& map, Rows* stages, Ring& ring,
                        RingCursor& cursor) {
     const int row = Tile::kPaged ? threadIdx.x * kPageRows : 0, key = block * Tile::kKeys + row;
     Place place = {work.request.outer, work.request.first_key + key};
@@ -159,14 +161,14 @@ class Consumer {
     if (group_ == Tile::kGroups - 1) pass_turn();
     for (int turn = 0;; turn ^= 1) {
       Barrier::wait(shared_.query_ring.full, turn);
-      const Work& work = shared_.work[turn];
+      const AttentionWork& work = shared_.work[turn];
       if (work.tokens == 0) return;
       attend(work);
     }
   }
 
  private:
-  __device__ void attend(const Work& work) {
+  __device__ void attend(const AttentionWork& work) {
     float scores[Tile::kKeys / 2], outputs[Values::kFeatures / 2] = {}, corrections[2];
     uint32_t probabilities[Tile::kKeys / 16][4];
     Softmax softmax;
@@ -176,7 +178,7 @@ class Consumer {
     const Queries queries(shared_.queries, group_);
     start_keys<T>(queries, acquire(shared_.keys, shared_.key_ring, keys_), scores);
     strip.start(p_, work, strip_index());
-    const Work::Unmasked unmasked = work.unmasked(p_);
+    const AttentionWork::Unmasked unmasked = work.unmasked(p_);
     const int first_key = work.first_block * Tile::kKeys;
     const auto exponentiate = [&](bool first) {
       pin(scores);
@@ -217,8 +219,8 @@ class Consumer {
     store_strip<1>(p_, work, final_destination<T>(p_, work), strip_index(), softmax, outputs, 0, 1.f);
   }
 
-  // TMA stops only at the tensor's end, and a masked NaN among the values would still give 0 x NaN. Each warpgroup
-  // writes the same zeros, so that none waits for another.
+  // Zeroes the values after the request's last key. TMA copies them, as it stops only at the tensor's end, and a NaN
+  // there would survive a probability of 0. Every warpgroup writes the same zeros, so that none waits for another.
   __device__ void clear_foreign_values(int own_rows) {
     if (own_rows >= Tile::kKeys || !(p_.lengths || p_.k_offsets || p_.max_keys < p_.capacity)) return;
     Barrier::wait(shared_.value_ring.full + values_.slot, values_.phase);
@@ -277,6 +279,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kProducerRegisters>();
     if (warp == 0) Producer<Tile>(p, shared).run({q, k, v});
+    else clear_spare_rows(p, warp - 1, 3);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Tile::kConsumerRegisters>();
     Consumer<Tile>(p, shared, warp / 4 - 1).run();

@@ -8,7 +8,7 @@
 #include "attention/sm90_products.cuh"
 // clang-format on
 
-#include "attention/sm80_attention.cuh"
+#include "attention/multistage_attention.cuh"
 
 namespace dq {
 
@@ -21,7 +21,7 @@ class WarpAttention<Tile> {
   static constexpr int kValueFeatures = Tile::kValueFeatures / 2;
   static_assert(Tile::kRows == 64 && Tile::kWarpsF == 2 && Tile::kValuesInKeys && Tile::Keys::kAtomBytes == kRowBytes);
 
-  // From each thread of the second warpgroup to its twin in the first.
+  // What each thread of the second warpgroup passes to the thread of the same index in the first.
   struct Handover {
     uint4 probabilities[Tile::kKeys / 16][128];
     float4 softmax[128];
@@ -29,12 +29,12 @@ class WarpAttention<Tile> {
   static_assert(sizeof(Handover) == Tile::kExchangeBytes);
 
  public:
-  __device__ WarpAttention(const Attention& p, const Work& work, char* shared)
+  __device__ WarpAttention(const Attention& p, const AttentionWork& work, char* shared)
       : p_(p), work_(work), shared_(shared), unmasked_(work.unmasked(p)) {
     strip_.start(p, work, Tile::warp_q());
   }
 
-  // wgmma reads through the asynchronous proxy what cp.async wrote through the ordinary one.
+  // cp.async writes through the generic proxy and wgmma reads through the asynchronous one, so a fence lies between.
   static __device__ void publish_stage() { cutlass::arch::fence_view_async_shared(); }
 
   template <class Load>
@@ -100,9 +100,9 @@ class WarpAttention<Tile> {
   __device__ Handover& handover() const { return *reinterpret_cast<Handover*>(shared_ + Tile::kExchangeAt); }
 
   const Attention& p_;
-  const Work& work_;
+  const AttentionWork& work_;
   char* const shared_;
-  const Work::Unmasked unmasked_;
+  const AttentionWork::Unmasked unmasked_;
   StripScores<Tile::kMode> strip_;
   Softmax softmax_;
   float outputs_[kValueFeatures / 2] = {};

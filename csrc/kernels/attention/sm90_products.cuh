@@ -43,7 +43,7 @@ DQ_ATTENTION_ATOMS(256)
 #undef DQ_ATTENTION_ATOMS
 #undef DQ_ATTENTION_ATOM
 
-// Pins registers that wgmma reads or writes on this side of the next fence or wait.
+// Keeps the compiler from moving accesses to wgmma's registers across this point, and so past a fence or wait.
 template <class Register, int Count>
 __device__ void pin(Register (&registers)[Count]) {
 #pragma unroll
@@ -83,7 +83,7 @@ class SharedQueries {
   const uint64_t descriptor_;
 };
 
-// The same in registers, which spares shared memory a fifth of its reads.
+// A warpgroup's queries held in registers, which saves a fifth of the reads from shared memory.
 template <class Tile>
 class HeldQueries {
  public:
@@ -118,7 +118,8 @@ __device__ void start_keys(const Queries& queries, const Keys& keys, float (&sco
 template <class T, class Values>
 __device__ void start_values(uint32_t (&probabilities)[Values::kRows / 16][4], const Values& values,
                              float (&outputs)[Values::kFeatures / 2]) {
-  // Read transposed, the descriptor's leading offset, otherwise 1 and unused, leads from one atom to the next.
+  // Values are read transposed. The descriptor's leading offset, which is otherwise an unused 1, must then be the
+  // distance from one atom to the next.
   const uint64_t v = swizzled_descriptor(values.atoms) + ((sizeof(values.atoms[0]) / 16 - 1) << 16);
   pin(probabilities);
   pin(outputs);

@@ -10,14 +10,14 @@ __device__ inline float exp2_approx(float x) {
   return x;
 }
 
-// What a row's exponents are measured from. A row that has seen no key yet must not compute inf - inf.
+// The value to subtract from a row's exponents: its maximum, or 0 before the row has seen a key, to avoid inf - inf.
 __device__ inline float origin(float maximum) { return maximum == -kInfinity ? 0.f : maximum; }
 
-// What a sum that was measured from one maximum is multiplied by when that rises.
+// The factor that corrects a row's sums when its maximum rises to `raised`.
 __device__ inline float correction(float maximum, float raised) { return exp2_approx(maximum - origin(raised)); }
 
-// Deep into a long row few blocks raise its maximum, so a lazy tile first asks. For narrow rows that costs more than
-// it saves.
+// Applies the corrections to the outputs. Late in a long row the maximum seldom rises, so with Lazy the warp first
+// votes, and skips the multiplications if every correction is 1. For narrow heads the vote costs more than it saves.
 template <bool Lazy, int Count>
 __device__ void rescale(float (&values)[Count], const float (&corrections)[2]) {
   if (Lazy && !__any_sync(~0u, corrections[0] != 1 || corrections[1] != 1)) return;
@@ -73,7 +73,8 @@ struct Softmax {
     }
   }
 
-  // What normalizes a row's output, and its log-sum-exp. A sink of -inf is none; a row without keys gives 0 and -inf.
+  // Gives the factor that normalizes a row's output, and the row's log-sum-exp: 0 and -inf for a row without keys.
+  // A sink of -inf means no sink.
   __device__ void finish(int row, float sink, float& factor, float& lse) const {
     float sum = sums[row] + __shfl_xor_sync(~0u, sums[row], 1);
     sum += __shfl_xor_sync(~0u, sum, 2);

@@ -10,14 +10,14 @@ struct Row {
   bool real;
 };
 
-struct Work {
+struct AttentionWork {
   Request request;
   int first_head, kv_head, first_token, tokens;
-  int first_block, blocks;  // of keys; those outside every row's window are left out
+  int first_block, blocks;  // the blocks of keys that some row's window reaches
 
-  Work() = default;
+  AttentionWork() = default;
 
-  __device__ Work(const Attention& p, int r, int head_group, int token_tile, int block_keys)
+  __device__ AttentionWork(const Attention& p, int r, int head_group, int token_tile, int block_keys)
       : request(p, r), first_head(head_group * p.pack), kv_head(first_head / p.group) {
     first_token = token_tile * p.tile_tokens;
     tokens = min(request.queries - first_token, p.tile_tokens);
@@ -55,14 +55,14 @@ __device__ inline int first_packed_tile(const Attention& p, int r) {
 }
 
 // Tiles are taken head by head, so that blocks share their keys in L2. A head's last queries come first: under a causal
-// mask they have the most keys. The last few heads are mixed, which leaves enough short tiles to even out the end.
-// The result may have no tokens.
-__device__ inline Work locate(const Attention& p, unsigned tile, int block_keys) {
-  const unsigned head_groups = p.heads / p.pack, all = p.q_offsets ? head_groups : head_groups * p.batch;
+// mask they have the most keys. The last few heads interleave their tiles, so that the launch ends with many short
+// tiles and the SMs finish together. The result may have no tokens.
+__device__ inline AttentionWork locate(const Attention& p, unsigned tile, int block_keys) {
+  const unsigned head_groups = p.heads / p.pack, all = p.packed_tiles ? head_groups : head_groups * p.batch;
   const unsigned first = min(tile / p.token_tiles, all - p.mixed), within = tile - first * p.token_tiles;
   const unsigned width = first < all - p.mixed ? 1 : p.mixed, unit = first + within % width;
   int r = unit / head_groups, token_tile = p.token_tiles - 1 - within / width;
-  if (p.q_offsets) {
+  if (p.packed_tiles) {
     for (int end = p.batch; end - r > 1;) {
       const int middle = (r + end) / 2;
       if (first_packed_tile(p, middle) <= token_tile) r = middle;
@@ -70,7 +70,7 @@ __device__ inline Work locate(const Attention& p, unsigned tile, int block_keys)
     }
     token_tile -= first_packed_tile(p, r);
   }
-  Work work(p, r, unit % head_groups, max(token_tile, 0), block_keys);
+  AttentionWork work(p, r, unit % head_groups, max(token_tile, 0), block_keys);
   if (token_tile < 0) work.tokens = 0;
   return work;
 }

@@ -7,7 +7,7 @@
 
 namespace dq {
 
-// Widths and strides count eights.
+// Widths and strides are in vectors of eight elements.
 template <class T>
 struct RmsNorm {
   Eight<T>* x;
@@ -19,7 +19,7 @@ struct RmsNorm {
   float epsilon;
 };
 
-// Blocks along x are tokens, and along y the groups within a token, such as heads. A thread holds Held eights.
+// Blocks along x are tokens, and along y the groups within a token, such as heads. A thread holds Held vectors.
 template <class T, int Held>
 __global__ void __launch_bounds__(1024) rms_norm(const __grid_constant__ RmsNorm<T> p) {
   __shared__ float warp_squares[32];

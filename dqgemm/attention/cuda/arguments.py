@@ -8,6 +8,7 @@ ATTENTION_POINTERS = (
     *("slopes", "sinks", "seed", "probabilities", "split_counts", "partial_out", "partial_lse", "parts", "counter"),
     *("new_k", "new_v", "cos", "sin"),
 )
+MERGE_POINTERS = ("partial_out", "partial_lse", "parts", "out", "lse", "q_offsets")
 
 
 class Strides(Struct):
@@ -34,6 +35,7 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     q_inner: int
     outer: int
     inner: int
+    max_queries: int
     capacity: int
     max_keys: int
     appended: int
@@ -51,6 +53,7 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     queries_advance: bool
     pack: int
     tile_tokens: int
+    packed_tiles: bool
     token_tiles: int
     mixed: int
     tiles: int
@@ -66,9 +69,10 @@ class Append(Struct, pointers=("rotated_q",)):
     attention: Attention
 
 
-class Merge(Struct, pointers=("outputs", "lses", "parts", "out", "lse")):
+class Merge(Struct, pointers=MERGE_POINTERS):
     queries: int
     heads: int
     features: int
     count: int
     slot_stride: int
+    q_inner: int

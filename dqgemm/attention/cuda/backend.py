@@ -1,5 +1,7 @@
 """Attention on NVIDIA GPUs: an append, the attention itself and a merge, each only if needed, chained on one stream."""
 
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -7,166 +9,147 @@ from torch import Tensor
 
 from dqgemm import _C
 from dqgemm.attention.call import Append, Keys, Queries, Result, Scores, Splits
-from dqgemm.attention.cuda.launch import (
-    Layout,
-    NewRows,
-    Strides,
-    bind_append,
-    bind_attention,
-    bind_merge,
-    probabilities_shape,
-)
-from dqgemm.attention.cuda.plan import OPEN, PAGE_ROWS, Plan, Shape, plan
-from dqgemm.attention.cuda.tiles import Mode, Variant, bucket
+from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS, MERGE_POINTERS, Merge
+from dqgemm.attention.cuda.launch import bind_append, bind_attention, bind_merge, probabilities_shape
+from dqgemm.attention.cuda.plan import AttentionPlan, Workload, plan
+from dqgemm.attention.cuda.signature import NewRows, Signature, new_rows_of, signature_of
+from dqgemm.attention.cuda.tiles import Mode
 from dqgemm.runtime import current_stream, device_facts, plan_cache, wants_multistage
 
-MAX_MAP_STRIDE = 1 << 40  # bytes
+# These take tensors by name, and give them in the order of the kernel's pointers.
+_for_attention, _for_merge = itemgetter(*ATTENTION_POINTERS), itemgetter(*MERGE_POINTERS)
+_QUERY_POINTER = ATTENTION_POINTERS.index("q")
+_NEW_ROW_POINTERS = [ATTENTION_POINTERS.index(name) for name in ("new_k", "new_v", "cos", "sin")]
+_NO_RESULT = (None, None)
 
 
 class Prepared(NamedTuple):
-    plan: Plan
+    workload: Workload
+    plan: AttentionPlan
     append: _C.Launch | None
     attend: _C.Launch
     merge: _C.Launch | None
     probabilities: _C.Launch | None
-    draws_tiles: bool
+    draws_tiles: bool  # there are more tiles than blocks, so the blocks need a counter
 
 
 def attend(
     queries: Queries, keys: Keys, scores: Scores, append: Append | None, splits: Splits, probabilities: bool
 ) -> Result:
     """The caller has checked the arguments."""
-    q, index = queries.q, queries.q.get_device()
-    if queries.offsets is not None and queries.max_length == 1 and q.shape[1] == len(queries.offsets) - 1:
-        # A decode step in packed form. Only the plain form can split its keys.
-        step = attend(Queries(q.transpose(0, 1), 1), keys, scores, append, splits, probabilities)
-        return Result(step.out.transpose(0, 1), step.lse.transpose(0, 2).contiguous(), step.probabilities)
-    shape, layout = _describe(queries, keys, scores, splits)
-    rotary = append and append.rotary
-    new = append and NewRows(
-        _strides(append.k), _strides(append.v), *((*rotary.cos.shape, *rotary[2:]) if rotary else ())
-    )
-    steps = _prepare(shape, layout, new, probabilities, index)
+    q, index, rotary = queries.q, queries.q.get_device(), append.rotary if append else None
+    signature = signature_of(queries, keys, scores, splits)
+    steps = _prepare(signature, append and new_rows_of(append), probabilities, index)
+    workload, slots, (q_outer, q_inner, heads, _) = steps.workload, steps.plan.slots, signature.q_shape
 
-    def results(outer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        out = q.new_empty(outer, layout.q_inner, shape.heads, layout.value_features, dtype=dtype)
-        return out, q.new_empty(outer, shape.heads, layout.q_inner, dtype=torch.float32)
+    def results(outer: int, inner: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        out = q.new_empty(outer, inner, heads, signature.value_features, dtype=dtype)
+        return out, q.new_empty(outer, heads, inner, dtype=torch.float32)
 
-    final = (None, None) if splits.keep else results(len(q), q.dtype)
-    partial = results(steps.plan.slots, torch.float32) if steps.plan.slots else (None, None)
-    counts_differ = steps.merge and (steps.plan.split_target or shape.fixed_splits)
-    parts = q.new_empty(shape.batch, 2, dtype=torch.int32) if counts_differ else None
-    counter = q.new_zeros(1, dtype=torch.int32) if steps.draws_tiles else None
-    # Drawn on the device, so that it follows torch's generator in a CUDA graph too.
-    seed = q.new_empty(1, dtype=torch.int64).random_() if scores.dropout else None
-    shown = q.new_zeros(shape.batch, shape.heads, *probabilities_shape(shape)) if probabilities else None
-    pointers = _pointers(
-        *(q, keys.k.data, keys.v.data, keys.k.scales, keys.v.scales, *final),
-        *(queries.offsets, keys.lengths, keys.offsets, keys.table, keys.slots, keys.left_pad),
-        *(scores.alibi_slopes, scores.sinks, seed, shown, splits.each, *partial, parts, counter),
-        *(append[:2] if append else (None, None)),
-        *(rotary[:2] if rotary else (None, None)),
-    )
+    out, lse = _NO_RESULT if splits.keep else results(q_outer, q_inner, q.dtype)
+    partial_out, partial_lse = results(slots, workload.max_queries, torch.float32) if slots else _NO_RESULT
+    counts_differ = steps.merge and (steps.plan.split_target or workload.fixed_splits)
+    parts = q.new_empty(workload.batch, 2, dtype=torch.int32) if counts_differ else None
+    shown = q.new_zeros(workload.batch, heads, *probabilities_shape(workload)) if probabilities else None
+    tensors = {
+        "q": q,
+        "k": keys.k.data,
+        "v": keys.v.data,
+        "k_scales": keys.k.scales,
+        "v_scales": keys.v.scales,
+        "out": out,
+        "lse": lse,
+        "q_offsets": queries.offsets,
+        "lengths": keys.lengths,
+        "k_offsets": keys.offsets,
+        "table": keys.table,
+        "slots": keys.slots,
+        "left_pad": keys.left_pad,
+        "slopes": scores.alibi_slopes,
+        "sinks": scores.sinks,
+        # The seed is drawn on the device, so that it follows torch's generator in a CUDA graph too.
+        "seed": q.new_empty(1, dtype=torch.int64).random_() if scores.dropout else None,
+        "probabilities": shown,
+        "split_counts": splits.each,
+        "partial_out": partial_out,
+        "partial_lse": partial_lse,
+        "parts": parts,
+        "counter": q.new_zeros(1, dtype=torch.int32) if steps.draws_tiles else None,
+        "new_k": append.k if append else None,
+        "new_v": append.v if append else None,
+        "cos": rotary.cos if rotary else None,
+        "sin": rotary.sin if rotary else None,
+    }
 
-    stream = current_stream(index)
+    stream, pointers = current_stream(index), _addresses(_for_attention(tensors))
     if steps.append:
         rotated = q.new_empty(q.shape) if rotary else q
         steps.append(stream, rotated.data_ptr(), *pointers)
-        pointers[0], pointers[-4:] = rotated.data_ptr(), [0] * 4
+        pointers[_QUERY_POINTER] = rotated.data_ptr()
+        for position in _NEW_ROW_POINTERS:  # so that the attention kernel does not append and rotate again
+            pointers[position] = 0
     steps.attend(stream, *pointers)
     if steps.merge:
-        steps.merge(stream, *_pointers(*partial, parts, *final))
+        steps.merge(stream, *_addresses(_for_merge(tensors)))
     if steps.probabilities:
         steps.probabilities(stream, *pointers)
 
-    out, lse = partial if splits.keep else final
-    assert out is not None and lse is not None
     if splits.keep:
-        out, lse = (tensor.unflatten(0, (-1, shape.batch)) for tensor in partial if tensor is not None)
+        assert partial_out is not None and partial_lse is not None
+        return Result(partial_out.unflatten(0, (-1, workload.batch)), partial_lse.unflatten(0, (-1, workload.batch)))
+    assert out is not None and lse is not None
     return Result(out, lse, shown)
 
 
 def merge(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse, index = outputs.new_empty(outputs.shape[1:]), lses.new_empty(lses.shape[1:]), outputs.get_device()
-    launch = bind_merge((out.dtype, out.dtype), (1, 1, lse.numel(), out.shape[-1]), len(outputs), 1, index)
-    launch(current_stream(index), *_pointers(outputs, lses, None, out, lse))
+    launch = _prepare_merge(out.dtype, len(outputs), lse.numel(), out.shape[-1], index)
+    tensors = {"partial_out": outputs, "partial_lse": lses, "parts": None, "out": out, "lse": lse, "q_offsets": None}
+    launch(current_stream(index), *_addresses(_for_merge(tensors)))
     return out, lse
 
 
-def _pointers(*tensors: Tensor | None) -> list[int]:
+def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _strides(tensor: Tensor | None) -> Strides:
-    """In bytes, and 0 along a dimension of one, where PyTorch's may be anything."""
-    if tensor is None:
-        return 0, 0, 0
-    (outer, inner, heads, _), (a, b, c, _), size = tensor.shape, tensor.stride(), tensor.itemsize
-    return a * size * (outer > 1), b * size * (inner > 1), c * size * (heads > 1)
-
-
-def _describe(queries: Queries, keys: Keys, scores: Scores, splits: Splits) -> tuple[Shape, Layout]:
-    q, k, v, table, slopes = queries.q, keys.k, keys.v, keys.table, scores.alibi_slopes
-    batch, q_inner, heads, key_features = q.shape
-    outer, inner, kv_heads, _ = k.data.shape
-    strides = tuple(map(_strides, (q, k.data, v.data, k.scales, v.scales)))
-    in_pages = table is not None and table.dim() == 2
-    capacity = inner if table is None else table.shape[-1] * inner
-    sizes = (*q.shape[:3], *k.data.shape[:3], *v.data.shape[:3])
-    mappable = all(
-        0 < stride < MAX_MAP_STRIDE or size == 1 for size, stride in zip(sizes, sum(strides[:3], ()), strict=True)
-    )
-    mappable &= outer * inner > 0 and (table is None or (in_pages and inner % PAGE_ROWS == 0 and keys.left_pad is None))
-
-    general = scores.softcap > 0 or slopes is not None or scores.scale <= 0
-    mode = Mode.DROPOUT if scores.dropout else Mode.GENERAL if general else Mode.PLAIN
-    values_in_keys = v.data.data_ptr() == k.data.data_ptr() and strides[1] == strides[2]
-    shape = Shape(
-        Variant(q.dtype, bucket(key_features), bucket(v.features), k.bits, values_in_keys, table is not None, mode),
-        batch if queries.offsets is None else len(queries.offsets) - 1,
-        heads,
-        heads // kv_heads,
-        max(queries.max_length, 1),
-        0 if queries.offsets is None else q_inner,
-        min(keys.max_length, OPEN),
-        scores.left if 0 <= scores.left < OPEN else OPEN,
-        scores.right if 0 <= scores.right < OPEN else OPEN,
-        mappable,
-        keys.lengths is not None or keys.offsets is not None,
-        splits.most,
-        splits.keep or splits.each is not None,
-    )
-    return shape, Layout(
-        strides,
-        table.stride(0) if table is not None and in_pages else 0,
-        0 if slopes is None else slopes.stride(0),
-        *(key_features, v.features, q_inner, outer, inner, min(capacity, OPEN), keys.appended),
-        keys.offsets is not None and not in_pages,
-        *(scores.scale, scores.softcap, scores.dropout, splits.keep),
-    )
+@plan_cache
+def _prepare_merge(dtype: torch.dtype, parts: int, rows: int, features: int, index: int) -> _C.Launch:
+    """All the rows count as the heads of one query."""
+    arguments = Merge(queries=1, heads=rows, features=features, count=parts, slot_stride=1, q_inner=1)
+    return bind_merge(dtype, dtype, 1, arguments, index)
 
 
 @plan_cache
-def _prepare(shape: Shape, layout: Layout, new: NewRows | None, probabilities: bool, index: int) -> Prepared:
-    device, dtype = device_facts(index), shape.variant.dtype
-    chosen = plan(shape, device, wants_multistage())
-    append = (
-        bind_append(shape, chosen, layout, new, index) if new and not chosen.appends(shape, layout.appended) else None
-    )
+def _prepare(signature: Signature, new: NewRows | None, probabilities: bool, index: int) -> Prepared:
+    device, workload, (_, q_inner, heads, key_features) = device_facts(index), signature.workload(), signature.q_shape
+    chosen = plan(workload, device, wants_multistage())
+    append = merge = showing = None
+    if new and not chosen.appends(workload, signature.appended):
+        append = bind_append(signature, chosen, new, index)
+        if new.rotates:  # attention reads the contiguous, rotated copy of the queries
+            row = key_features * signature.dtype.itemsize
+            signature = signature._replace(strides=((q_inner * heads * row, heads * row, row), *signature.strides[1:]))
     new = new or NewRows()
-    if append and new.rotary_pairs:  # attention reads the rotated copy
-        row = 2 * layout.key_features
-        layout = layout._replace(
-            strides=((layout.q_inner * shape.heads * row, shape.heads * row, row), *layout.strides[1:])
+    if chosen.slots and not signature.keep_parts:
+        arguments = Merge(
+            queries=workload.max_queries,
+            heads=heads,
+            features=signature.value_features,
+            count=chosen.slots // workload.batch,
+            slot_stride=1 if chosen.split_target else workload.batch,
+            q_inner=q_inner,
         )
-
-    merge = showing = None
-    if chosen.slots and not layout.keep_parts:
-        sizes = (shape.batch, layout.q_inner, shape.heads, layout.value_features)
-        slot_stride = 1 if chosen.split_target else shape.batch
-        merge = bind_merge((torch.float32, dtype), sizes, chosen.slots // shape.batch, slot_stride, index)
+        merge = bind_merge(torch.float32, signature.dtype, workload.batch, arguments, index)
     if probabilities:
-        second = shape._replace(variant=shape.variant._replace(mode=Mode.PROBABILITIES))
-        showing = bind_attention(second, plan(second, device), layout, new, index)
-    draws_tiles = chosen.tiles > chosen.blocks(device)
-    return Prepared(chosen, append, bind_attention(shape, chosen, layout, new, index), merge, showing, draws_tiles)
+        second = workload._replace(variant=workload.variant._replace(mode=Mode.PROBABILITIES))
+        showing = bind_attention(signature, plan(second, device), new, index)
+    return Prepared(
+        workload=workload,
+        plan=chosen,
+        append=append,
+        attend=bind_attention(signature, chosen, new, index),
+        merge=merge,
+        probabilities=showing,
+        draws_tiles=chosen.tiles > chosen.blocks(device),
+    )

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
-    HopperTile,
     Mode,
     MultistageTile,
     Tile,
@@ -16,24 +15,26 @@ from dqgemm.attention.cuda.tiles import (
 from dqgemm.runtime import Device, ceil_div
 
 MOST_SPLITS = 128
-PAGE_ROWS = 16  # the Hopper kernel copies paged keys in runs of this many
-DECODE_ROWS = 16
-MOST_DECODE_ROWS = 128  # with up to so many rows, splitting the keys beats leaving SMs idle
-MOST_BALANCED = 512  # requests; every block reads all their lengths
+DECODE_ROWS = 16  # query rows to a KV head that fit one decode tile
+MOST_DECODE_ROWS = 128  # with up to this many rows, splitting the keys is faster than leaving SMs idle
+MOST_BALANCED = 512  # requests whose keys are split by length, for which every block reads all their lengths
 MOST_CLUSTER_SPLITS = 8
-SHORT_STEPS = 32  # blocks of keys: with so few for each split, balancing and a merging launch cost more than they gain
-IDLE_STEPS = 4  # likewise, where a cluster's splits leave most of the GPU idle
-BALANCING_WAVES = 3  # of tiles that differ in length, for the short ones to even out the end
+# A cluster saves the balancing and the merge kernel, but has few splits. It is chosen if each split then has at most
+# this many blocks of keys: the first where the clusters fill the GPU, the second where they leave most of it idle.
+SHORT_STEPS, IDLE_STEPS = 32, 4
+BALANCING_WAVES = 3  # the last waves of tiles are ordered by length across heads, so that the SMs finish together
 OPEN = 1 << 30  # a side of the window that has no limit
 
 
-class Shape(NamedTuple):
+class Workload(NamedTuple):
+    """What the planner knows of a call."""
+
     variant: Variant
     batch: int
     heads: int
     group: int  # query heads to a KV head
     max_queries: int
-    packed_queries: int  # their total, if requests' queries follow each other; else 0
+    packed_queries: int  # their total, if tiles are counted over all requests' packed queries; else 0
     max_keys: int
     left: int = OPEN
     right: int = OPEN
@@ -43,24 +44,24 @@ class Shape(NamedTuple):
     fixed_splits: bool = False  # the caller gives their counts, or wants the parts
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     variant: Variant
     tile: Tile
     pack: int  # heads that share a tile
     token_tiles: int
-    mixed: int  # so many last head groups, counted over the requests, take turns
+    mixed: int  # the last `mixed` head groups, counted over the requests, interleave their tiles
     tiles: int
     most_splits: int = 1
     split_target: int = 0  # parts that the requests share out by length; 0 where the counts are fixed
-    slots: int = 0  # for partial results
-    cluster: int = 1  # or most_splits, if a tile's blocks merge their parts themselves
+    slots: int = 0  # partial results to set memory aside for
+    cluster: int = 1  # blocks in a cluster: most_splits if they merge their parts themselves
 
     def blocks(self, device: Device) -> int:
-        return min(self.tiles, device.sm_count) if isinstance(self.tile, HopperTile) else self.tiles
+        return self.tile.blocks(self.tiles, device)
 
-    def appends(self, shape: Shape, tokens: int) -> bool:
-        """Whether the attention kernel appends these itself. It can where only one block reads each key."""
-        one_tile = self.pack == shape.group and self.token_tiles == 1
+    def appends(self, workload: Workload, tokens: int) -> bool:
+        """Whether the attention kernel appends the new tokens itself, as it can if one block alone reads each key."""
+        one_tile = self.pack == workload.group and self.token_tiles == 1
         return self.tile.whole_step and one_tile and tokens <= DECODE_ROWS
 
 
@@ -68,82 +69,96 @@ def first_that_fits(tiles: list[MultistageTile], variant: Variant, device: Devic
     return next(tile for tile in tiles if tile.shared_bytes(variant) <= device.shared_per_block)
 
 
-def plan(shape: Shape, device: Device, multistage: bool = False) -> Plan:
-    variant, rows = shape.variant, shape.max_queries * shape.group
+def plan(workload: Workload, device: Device, multistage: bool = False) -> AttentionPlan:
+    variant, rows = workload.variant, workload.max_queries * workload.group
     hopper = device.arch == "sm_90a" and not multistage
     if variant.key_features > WIDEST_FOR_ONE_WARP:
-        return _plan_decode(shape, device, hopper)
-    variant = variant._replace(values_in_keys=False, paged=variant.paged or variant.bits < 16)  # fewer to compile
-    shape = shape._replace(variant=variant)
-    if shape.fixed_splits:
-        return _plan_decode(shape, device, hopper)
+        return _plan_decode(workload, device, hopper)
+    # Narrow heads need no kernel for shared values, nor codes one without pages, so there are fewer to compile.
+    variant = variant._replace(values_in_keys=False, paged=variant.paged or variant.bits < 16)
+    workload = workload._replace(variant=variant)
+    if workload.fixed_splits:
+        return _plan_decode(workload, device, hopper)
     if variant.mode <= Mode.GENERAL:
-        starved = shape.batch * shape.heads // shape.group < device.sm_count // 2 and not shape.packed_queries
-        if rows <= DECODE_ROWS or (starved and rows <= MOST_DECODE_ROWS and shape.max_keys > 4 * MOST_DECODE_ROWS):
-            return _plan_decode(shape, device, hopper)
-        if hopper and variant.bits == 16 and shape.mappable:
-            plans = (plan_with(tile, shape, device) for tile in hopper_tiles(variant))
-            return min(plans, key=lambda plan: _hopper_cost(plan, shape, device))
-    return plan_with(first_that_fits(prefill_tiles(variant, device), variant, device), shape, device)
+        starved = (
+            workload.batch * workload.heads // workload.group < device.sm_count // 2 and not workload.packed_queries
+        )
+        if rows <= DECODE_ROWS or (starved and rows <= MOST_DECODE_ROWS and workload.max_keys > 4 * MOST_DECODE_ROWS):
+            return _plan_decode(workload, device, hopper)
+        if hopper and variant.bits == 16 and workload.mappable:
+            plans = (plan_with(tile, workload, device) for tile in hopper_tiles(variant))
+            return min(plans, key=lambda plan: _hopper_cost(plan, workload, device))
+    return plan_with(first_that_fits(prefill_tiles(variant, device), variant, device), workload, device)
 
 
-def plan_with(tile: Tile, shape: Shape, device: Device) -> Plan:
-    """Without splitting keys."""
+def plan_with(tile: Tile, workload: Workload, device: Device) -> AttentionPlan:
+    """The plan for this tile in which no request's keys are split."""
 
     def token_tiles(pack: int) -> int:
         tokens = tile.rows // pack
         return (
-            shape.packed_queries // tokens + shape.batch
-            if shape.packed_queries
-            else ceil_div(shape.max_queries, tokens)
+            workload.packed_queries // tokens + workload.batch
+            if workload.packed_queries
+            else ceil_div(workload.max_queries, tokens)
         )
 
     # Heads share a tile where that needs fewer tiles: for short queries, which would leave most of one empty.
-    packs = [pack for pack in range(1, min(shape.group, tile.rows) + 1) if shape.group % pack == 0]
+    packs = [pack for pack in range(1, min(workload.group, tile.rows) + 1) if workload.group % pack == 0]
     pack = min(packs, key=lambda pack: token_tiles(pack) / pack)
-    units = shape.heads // pack * (1 if shape.packed_queries else shape.batch)
-    uneven = shape.right != OPEN
+    units = workload.heads // pack * (1 if workload.packed_queries else workload.batch)
+    uneven = workload.right != OPEN
     mixed = min(units, ceil_div(BALANCING_WAVES * device.sm_count, token_tiles(pack))) if uneven else 1
-    return Plan(shape.variant, tile, pack, token_tiles(pack), mixed, units * token_tiles(pack))
+    return AttentionPlan(
+        variant=workload.variant,
+        tile=tile,
+        pack=pack,
+        token_tiles=token_tiles(pack),
+        mixed=mixed,
+        tiles=units * token_tiles(pack),
+    )
 
 
-def _hopper_cost(plan: Plan, shape: Shape, device: Device) -> float:
+def _hopper_cost(plan: AttentionPlan, workload: Workload, device: Device) -> float:
     """Larger tiles run faster, but waste more at the edges and on the diagonal."""
     tile, tokens = plan.tile, plan.tile.rows // plan.pack
-    if shape.right == OPEN and shape.left == OPEN:
-        keys = ceil_div(shape.max_keys, tile.keys) * tile.keys
+    if workload.right == OPEN and workload.left == OPEN:
+        keys = ceil_div(workload.max_keys, tile.keys) * tile.keys
     else:
-        keys = min(shape.max_keys - shape.max_queries // 2, shape.left + shape.right) + (tokens + tile.keys) // 2
-    per_tile, per_block, per_key = 96, 24, 72  # overheads: two as keys, and one as rows
+        keys = (
+            min(workload.max_keys - workload.max_queries // 2, workload.left + workload.right)
+            + (tokens + tile.keys) // 2
+        )
+    per_tile, per_block, per_key = 96, 24, 72  # fixed costs: the first two counted in keys, the last in rows
     work = (keys + per_tile) * (tile.rows + per_key) * (tile.keys + per_block) / tile.keys
     return work * max(plan.tiles, device.sm_count)
 
 
-def _plan_decode(shape: Shape, device: Device, hopper: bool) -> Plan:
-    variant = shape.variant._replace(paged=True)  # looking rows up costs nothing here, and halves the variants
-    tile = first_that_fits(decode_tiles(variant, shape.max_queries * shape.group, hopper), variant, device)
-    return with_splits(tile, shape._replace(variant=variant), device, hopper)
+def _plan_decode(workload: Workload, device: Device, hopper: bool) -> AttentionPlan:
+    # The paged decode kernel is as fast on a contiguous cache, so it is the only one compiled.
+    variant = workload.variant._replace(paged=True)
+    tile = first_that_fits(decode_tiles(variant, workload.max_queries * workload.group, hopper), variant, device)
+    return with_splits(tile, workload._replace(variant=variant), device, hopper)
 
 
-def with_splits(tile: MultistageTile, shape: Shape, device: Device, has_clusters: bool) -> Plan:
-    whole = plan_with(tile, shape, device)
-    if shape.packed_queries:
+def with_splits(tile: MultistageTile, workload: Workload, device: Device, has_clusters: bool) -> AttentionPlan:
+    whole = plan_with(tile, workload, device)
+    if workload.packed_queries:
         return whole
-    per_request = whole.tiles // shape.batch
+    per_request = whole.tiles // workload.batch
     target = device.sm_count * tile.blocks_per_sm(whole.variant, device) // per_request
-    if shape.fixed_splits:
-        most = shape.most_splits or MOST_SPLITS
-        return whole._replace(most_splits=most, slots=most * shape.batch, tiles=most * whole.tiles)
+    if workload.fixed_splits:
+        most = workload.most_splits or MOST_SPLITS
+        return whole._replace(most_splits=most, slots=most * workload.batch, tiles=most * whole.tiles)
 
-    blocks = ceil_div(min(shape.max_keys, shape.left + shape.max_queries), tile.keys)
-    most = min(shape.most_splits or MOST_SPLITS, blocks, target if shape.ragged else target // shape.batch)
-    if most <= 1 or shape.batch > MOST_BALANCED:
+    blocks = ceil_div(min(workload.max_keys, workload.left + workload.max_queries), tile.keys)
+    most = min(workload.most_splits or MOST_SPLITS, blocks, target if workload.ragged else target // workload.batch)
+    if most <= 1 or workload.batch > MOST_BALANCED:
         return whole
-    if has_clusters and tile.whole_step and shape.max_queries == 1:
-        cluster = 1 << (max(1, min(most, target // shape.batch, MOST_CLUSTER_SPLITS)).bit_length() - 1)
-        if ceil_div(blocks, cluster) <= (SHORT_STEPS if 2 * cluster * shape.batch > target else IDLE_STEPS):
+    if has_clusters and tile.whole_step and workload.max_queries == 1:
+        cluster = 1 << (max(1, min(most, target // workload.batch, MOST_CLUSTER_SPLITS)).bit_length() - 1)
+        if ceil_div(blocks, cluster) <= (SHORT_STEPS if 2 * cluster * workload.batch > target else IDLE_STEPS):
             return whole._replace(most_splits=cluster, cluster=cluster, tiles=cluster * whole.tiles)
-    if not shape.ragged or shape.batch == 1:  # nothing to balance, so the blocks need not work it out
-        return whole._replace(most_splits=most, slots=most * shape.batch, tiles=most * whole.tiles)
-    slots = min(shape.batch + target, shape.batch * most)
+    if not workload.ragged or workload.batch == 1:  # nothing to balance, so the blocks need not work it out
+        return whole._replace(most_splits=most, slots=most * workload.batch, tiles=most * whole.tiles)
+    slots = min(workload.batch + target, workload.batch * most)
     return whole._replace(most_splits=most, split_target=target, slots=slots, tiles=slots * per_request)

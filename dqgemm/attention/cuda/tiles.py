@@ -1,4 +1,4 @@
-"""What the attention kernels are compiled for, and the tiles of each with their shared memory."""
+"""What the attention kernels are compiled for, and their two families: a class for each, and the tiles it has."""
 
 import enum
 from typing import NamedTuple
@@ -7,9 +7,13 @@ import torch
 
 from dqgemm.attention.call import INT4_GROUP
 from dqgemm.runtime import Device, ceil_div
+from dqgemm.runtime.names import TYPES, instance
 
 WIDEST_FOR_ONE_WARP = 256  # features; a warp's accumulators hold no more
-ASSIGNMENT_BYTES = 128  # of shared memory, in which a multistage block keeps its place
+ASSIGNMENT_BYTES = 128  # of shared memory, where a multistage block keeps its work and split
+ATOM_FEATURES = 64  # in a row of a swizzled tile, and so of a TMA box
+PAGE_ROWS = 16  # the Hopper kernel copies paged keys in runs of this many
+PREFETCH_BYTES = 8e6  # about what memory can deliver in the gap between two decode kernels
 
 
 class Mode(enum.IntEnum):
@@ -19,6 +23,10 @@ class Mode(enum.IntEnum):
     GENERAL = 1
     DROPOUT = 2
     PROBABILITIES = 3
+
+    @property
+    def in_cpp(self) -> str:
+        return f"dq::Mode::k{self.name.title()}"
 
 
 class Variant(NamedTuple):
@@ -32,12 +40,14 @@ class Variant(NamedTuple):
 
 
 def bucket(features: int) -> int:
-    """Four warps that divide a wide head need whole steps of 16 each."""
+    """The head size that a kernel is compiled for. Four warps divide a wide head, each in whole steps of 16."""
     step = 32 if features <= WIDEST_FOR_ONE_WARP else 64
     return ceil_div(features, step) * step
 
 
 class MultistageTile(NamedTuple):
+    """The cp.async kernel of every GPU. Its warps divide the queries (q), the keys (k) or the features (f)."""
+
     strips: int  # of 16 rows, in a warp
     warp_keys: int
     warps_q: int
@@ -45,12 +55,12 @@ class MultistageTile(NamedTuple):
     warps_f: int = 1
     stages: int = 2
     resident: int = 1  # blocks that an SM is sure to have registers for
-    wgmma: bool = False
+    wgmma: bool = False  # Hopper's multiplications, for latent attention
     half: bool = False  # only the first 8 rows are used
 
     @property
     def rows(self) -> int:
-        """Those that can hold queries."""
+        """The rows that can hold queries."""
         return 8 if self.half else 16 * self.strips * self.warps_q
 
     @property
@@ -89,8 +99,34 @@ class MultistageTile(NamedTuple):
     def blocks_per_sm(self, variant: Variant, device: Device) -> int:
         return min(self.resident, device.shared_per_sm // (self.shared_bytes(variant) + 1024))
 
+    @property
+    def source(self) -> str:
+        return "attention/sm90_latent.cuh" if self.wgmma else "attention/multistage_attention.cuh"
+
+    def entry(self, variant: Variant) -> str:
+        dtype, key_features, value_features, bits, values_in_keys, paged, mode = variant
+        kind = instance("Variant", TYPES[dtype], key_features, value_features, bits, values_in_keys, paged, mode.in_cpp)
+        return instance("multistage_attention", instance("AttentionTile", kind, *self), self.shared_bytes(variant))
+
+    def blocks(self, tiles: int, device: Device) -> int:
+        return tiles
+
+    def prefetch(self, variant: Variant, tiles: int, device: Device) -> tuple[int, int]:
+        """The blocks that start while the previous kernel still runs, and the keys that each brings to L2 meanwhile."""
+        if not self.splits or self.wgmma or device.capability < 90:
+            return 0, 0
+        blocks = min(tiles, device.sm_count * self.blocks_per_sm(variant, device))
+        features = variant.key_features + (0 if variant.values_in_keys else variant.value_features)
+        keys = round(PREFETCH_BYTES / blocks / (features * variant.bits // 8))
+        return blocks if keys else 0, keys
+
+    def tma_boxes(self, variant: Variant, pack: int) -> dict[str, tuple[int, int]]:
+        return {}
+
 
 class HopperTile(NamedTuple):
+    """Hopper's prefill kernel: persistent blocks, in which one warp loads by TMA and warpgroups multiply."""
+
     groups: int  # consumer warpgroups
     keys: int
     stages: int = 2
@@ -108,16 +144,37 @@ class HopperTile(NamedTuple):
         return 128 * (self.groups + 1)
 
     def shared_bytes(self, variant: Variant) -> int:
-        key_row, value_row = (ceil_div(features, 64) * 128 for features in variant[1:3])
+        key_row, value_row = (
+            ceil_div(features, ATOM_FEATURES) * 128 for features in (variant.key_features, variant.value_features)
+        )
         barriers_and_work = 1024
         return self.rows * key_row + self.stages * self.keys * (key_row + value_row) + barriers_and_work
+
+    @property
+    def source(self) -> str:
+        return "attention/sm90_attention.cuh"
+
+    def entry(self, variant: Variant) -> str:
+        kind = (TYPES[variant.dtype], variant.key_features, variant.value_features, variant.paged, variant.mode.in_cpp)
+        return instance("sm90_attention", instance("HopperTile", *kind, *self), self.shared_bytes(variant))
+
+    def blocks(self, tiles: int, device: Device) -> int:
+        return min(tiles, device.sm_count)
+
+    def prefetch(self, variant: Variant, tiles: int, device: Device) -> tuple[int, int]:
+        return 0, 0
+
+    def tma_boxes(self, variant: Variant, pack: int) -> dict[str, tuple[int, int]]:
+        """For each tensor, the heads and the rows that one copy brings."""
+        run = PAGE_ROWS if variant.paged else self.keys
+        return {"q": (pack, self.rows // pack), "k": (1, run), "v": (1, run)}
 
 
 Tile = MultistageTile | HopperTile
 
 
 def hopper_tiles(variant: Variant) -> list[HopperTile]:
-    """Where there are two, the second is larger, and better on long sequences."""
+    """The planner chooses among these. A second tile is larger, and better on long sequences."""
     features, plain = variant.key_features, variant.mode == Mode.PLAIN and not variant.paged
     if features <= 128:
         return [HopperTile(groups, 128, stages=3) for groups in ((2, 3) if plain and features <= 64 else (2,))]
@@ -132,21 +189,24 @@ def prefill_tiles(variant: Variant, device: Device) -> list[MultistageTile]:
     if lean and variant.key_features <= 128:
         # The compiler needs more registers for the same tile on GPUs after Hopper.
         keys = {32: 128, 64: 128, 96: 64, 128: 48} if device.capability <= 90 else {32: 64, 64: 64, 96: 32, 128: 32}
-        return [MultistageTile(2, keys[variant.key_features], 4, resident=2)]
+        return [MultistageTile(strips=2, warp_keys=keys[variant.key_features], warps_q=4, resident=2)]
     if variant.bits == 4 and variant.key_features > (128 if device.capability <= 90 else 96):
-        return [MultistageTile(1, 32, 8), MultistageTile(1, 32, 4)]  # every key's scales take registers
-    return [MultistageTile(1, 64, 8), MultistageTile(1, 64, 4), MultistageTile(1, 32, 4)]
+        sizes = [(32, 8), (32, 4)]  # every key's scales take registers
+    else:
+        sizes = [(64, 8), (64, 4), (32, 4)]
+    return [MultistageTile(strips=1, warp_keys=warp_keys, warps_q=warps) for warp_keys, warps in sizes]
 
 
 def decode_tiles(variant: Variant, rows: int, hopper: bool) -> list[MultistageTile]:
-    """Likewise, for so many rows of queries to each KV head."""
+    """In order of preference, for `rows` query rows (queries times heads) to each KV head."""
     if variant.key_features > WIDEST_FOR_ONE_WARP:
         has_wgmma = hopper and rows > 16 and variant.values_in_keys
-        many = [MultistageTile(1, 64, 4, warps_f=2, wgmma=True)] if has_wgmma else []
-        return [*many, MultistageTile(1, 32, 1, warps_f=4, resident=2), MultistageTile(1, 16, 1, warps_f=4)]
+        many = [MultistageTile(strips=1, warp_keys=64, warps_q=4, warps_f=2, wgmma=True)] if has_wgmma else []
+        few = MultistageTile(strips=1, warp_keys=32, warps_q=1, warps_f=4, resident=2)
+        return [*many, few, few._replace(warp_keys=16, resident=1)]
     row_bytes = variant.key_features * variant.bits // 8
     keys = 32 if row_bytes <= 128 and variant.key_features <= 160 else 16  # wider heads leave too few registers
     deepest = 4 if row_bytes <= 64 else 3
-    half = variant.bits < 16 and rows <= 8  # with codes, arithmetic is nearly the limit
-    shapes = [(4, deepest), (4, 2), (2, 2)]
-    return [MultistageTile(1, keys, 1, warps, 1, stages, resident=2, half=half) for warps, stages in shapes]
+    half = variant.bits < 16 and rows <= 8  # unpacking codes leaves no time for the arithmetic of unused rows
+    tile = MultistageTile(strips=1, warp_keys=keys, warps_q=1, resident=2, half=half)
+    return [tile._replace(warps_k=warps, stages=stages) for warps, stages in ((4, deepest), (4, 2), (2, 2))]

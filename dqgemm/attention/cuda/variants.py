@@ -9,9 +9,7 @@ from dqgemm.attention.cuda.arguments import Append, Attention, Merge
 from dqgemm.attention.cuda.plan import first_that_fits
 from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
-    HopperTile,
     Mode,
-    MultistageTile,
     Tile,
     Variant,
     bucket,
@@ -22,19 +20,11 @@ from dqgemm.attention.cuda.tiles import (
 from dqgemm.runtime import Device, Kernel, typical_device
 from dqgemm.runtime.names import TYPES, instance
 
-VALUE_FEATURES = {192: (192, 128), 320: (256,), 576: (512,)}  # where they are not simply the keys'
+VALUE_FEATURES = {192: (192, 128), 320: (256,), 576: (512,)}  # by key features, where the two can differ
 
 
 def attention_kernel(variant: Variant, tile: Tile) -> Kernel:
-    dtype, key_features, value_features, bits, values_in_keys, paged, mode = variant
-    head, how = (TYPES[dtype], key_features, value_features), f"dq::Mode::k{mode.name.title()}"
-    if isinstance(tile, HopperTile):
-        name, shape = "sm90_attention", instance("HopperTile", *head, paged, how, *tile)
-    else:
-        kind = instance("Variant", *head, bits, values_in_keys, paged, how)
-        name, shape = "sm80_attention", instance("AttentionTile", kind, *tile)
-    source = "sm90_latent" if isinstance(tile, MultistageTile) and tile.wgmma else name
-    return Kernel(f"attention/{source}.cuh", instance(name, shape, tile.shared_bytes(variant)), Attention)
+    return Kernel(tile.source, tile.entry(variant), Attention)
 
 
 def append_kernel(dtype: torch.dtype, bits: int, key_features: int) -> Kernel:
@@ -46,7 +36,7 @@ def merge_kernel(parts: torch.dtype, out: torch.dtype, width: int) -> Kernel:
 
 
 def tiles_of(variant: Variant, device: Device, multistage: bool = False) -> Iterator[Tile]:
-    """Those that the planner can return with this variant."""
+    """The tiles that the planner can return with this variant."""
     wide = variant.key_features > WIDEST_FOR_ONE_WARP
     hopper = device.arch == "sm_90a" and not multistage
     if variant.paged and variant.mode <= Mode.GENERAL and (wide or not variant.values_in_keys):

@@ -1,10 +1,10 @@
-// Brings queries, keys and values to shared memory with cp.async. Whatever is not a request's own becomes zero.
+// Brings queries, keys and values to shared memory with cp.async. Rows and features past a request's end become zeros.
 #pragma once
 
 #include <cute/numeric/math.hpp>
 
+#include "attention/multistage_tile.cuh"
 #include "attention/new_rows.cuh"
-#include "attention/sm80_tile.cuh"
 #include "common/chain.cuh"
 #include "common/sm80.cuh"
 
@@ -13,7 +13,7 @@ namespace dq {
 // Unpacked keys come with their features shuffled within each 16 bytes of codes (see store_row), so the queries are
 // shuffled to match.
 template <class Tile>
-__device__ void load_queries(const Attention& p, const Work& work, char* tile) {
+__device__ void load_queries(const Attention& p, const AttentionWork& work, char* tile) {
   constexpr int kSpread = Tile::kSpread, kRuns = Tile::kKeyFeatures / (8 * kSpread);
   for (int i = threadIdx.x; i < Tile::kRows * kRuns; i += Tile::kThreads) {
     const int index = i / kRuns, vector = i % kRuns * kSpread;
@@ -39,9 +39,9 @@ __device__ void load_queries(const Attention& p, const Work& work, char* tile) {
   }
 }
 
-// Likewise, with rotary embedding.
+// As load_queries, but applies the rotary embedding on the way.
 template <class Tile>
-__device__ void load_rotated_queries(const Attention& p, const Work& work, char* tile) {
+__device__ void load_rotated_queries(const Attention& p, const AttentionWork& work, char* tile) {
   using T = typename Tile::T;
   constexpr int kSpread = Tile::kSpread;
 #pragma unroll 1
@@ -60,9 +60,10 @@ __device__ void load_rotated_queries(const Attention& p, const Work& work, char*
   }
 }
 
-// Brings the work's first keys and values to L2. A warp issues its lanes' requests in turn, so all warps share them.
+// Brings the work's first keys and values to L2. A warp issues its lanes' prefetches one after another, so the keys
+// are dealt out over all warps.
 template <class Tile>
-__device__ void prefetch_keys(const Attention& p, const Work& work) {
+__device__ void prefetch_keys(const Attention& p, const AttentionWork& work) {
   const int count = min(work.blocks * Tile::kKeys, p.prefetch_keys);
 #pragma unroll 1
   for (int i = threadIdx.x % 32 * Tile::kWarps + threadIdx.x / 32; i < count; i += Tile::kThreads) {
@@ -83,7 +84,7 @@ class KeyLoader {
   static_assert(kWarpRows <= 32 && kWarpRows % kRowsAtOnce == 0);
 
  public:
-  __device__ KeyLoader(const Attention& p, const Work& work)
+  __device__ KeyLoader(const Attention& p, const AttentionWork& work)
       : p_(p), work_(work), key_(work.first_block * Tile::kKeys + first_row()) {
     look_ahead();
   }
@@ -108,7 +109,7 @@ class KeyLoader {
     return base + strides.of(place.outer, place.inner, work_.kv_head);
   }
 
-  // The lane's first row is found once, and the others are plain distances from it.
+  // Without pages, only the lane's first row needs an address computed. The others lie a fixed stride apart.
   __device__ void load_from_slot(char* stage) const {
     static_assert(!Tile::kQuantized);
     const Place first = {work_.request.outer, work_.request.first_key + key_ + lane_row()};
@@ -156,15 +157,16 @@ class KeyLoader {
       if (kVectors % kRowLanes && vector >= kVectors) break;
       // Only the last 64 features can be padding.
       const bool real = Tile::kQuantized || (first + kRowLanes) * 8 <= Features - 64 || vector * kPerVector < features;
-      // Blocks that decode from the same rows do so together, and L2 need not keep them. Narrower rows share their
-      // cache lines with other heads'.
+      // Decoding reads each row once, or in several blocks at the same time, so L2 may evict it first. That does not
+      // hold for rows that share a cache line with another head's.
       constexpr bool kOnce = Tile::kSplits && kVectors * 16 % kRowBytes == 0;
       (kOnce ? stream_or_zero : copy_or_zero<>)(tile + Layout::offset(row, vector), from + vector * 16,
                                                 present && real);
     }
   }
 
-  // Of the key that the lane looked up. A copy costs a cycle for each cache line, so each is as wide as can be.
+  // Copies the scales of the key that this lane looked up. An instruction costs a cycle for each cache line that it
+  // touches, so the copies are as wide, and as few, as possible.
   template <int Features>
   static __device__ void copy_scales(char* scales, const char* from, bool present) {
     constexpr int kBytes = Tile::scale_groups(Features) * sizeof(float), kWidth = cute::gcd(kBytes, 16);
@@ -175,7 +177,7 @@ class KeyLoader {
   }
 
   const Attention& p_;
-  const Work& work_;
+  const AttentionWork& work_;
   int key_;
   Place ahead_;
 };

@@ -32,9 +32,9 @@ struct AttentionTile : Variant {
   static constexpr int kRows = 16 * Strips * WarpsQ, kKeys = WarpKeys * WarpsK;
   static constexpr int kLoadingWarps = Wgmma ? 4 : kWarps;
   static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma;
-  static constexpr bool kRescalesLazily = kSplits;  // it is decode that has long rows
+  static constexpr bool kRescalesLazily = kSplits;  // decoding has long rows, whose maxima seldom rise
   static constexpr bool kHalf = Half;               // only the first 8 rows are used, so the others need no arithmetic
-  static constexpr bool kWholeStep = WarpsK > 1;    // it can also append before, and merge after
+  static constexpr bool kWholeStep = WarpsK > 1;    // the kernel can also append new keys, and merge splits
 
   using Queries = AtomTile<kRows, 2 * V::kKeyFeatures>;
   using Keys = AtomTile<kKeys, V::kKeyFeatures * V::kBits / 8>;
@@ -42,7 +42,7 @@ struct AttentionTile : Variant {
 
   // A stage is keys, values unless they lie in the keys, and for codes the scales of both as [key][group].
   static constexpr int kValuesAt = V::kValuesInKeys ? 0 : Keys::kBytes, kKeyScalesAt = kValuesAt + Values::kBytes;
-  static constexpr int kScaleBytes = V::kQuantized ? kKeys * sizeof(float) : 0;  // one for every key
+  static constexpr int kScaleBytes = V::kQuantized ? kKeys * sizeof(float) : 0;  // of one scale for each key
   static constexpr int kValueScalesAt = kKeyScalesAt + V::scale_groups(V::kKeyFeatures) * kScaleBytes;
   static constexpr int kStageBytes =
       ceil_div(kValueScalesAt + V::scale_groups(V::kValueFeatures) * kScaleBytes, kRowBytes) * kRowBytes;

@@ -1,10 +1,10 @@
 // A warp's two multiplications on one stage, Q K^T and P V, with mma.sync.
 //
-// Codes pass through ldmatrix as if they were 16-bit values and are unpacked in registers, as weights are. Their scales
-// never touch a 16-bit key: a key's multiplies the float32 scores, and a value's its probability.
+// Codes pass through ldmatrix as if they were 16-bit values and are unpacked in registers, as weights are. The codes
+// are multiplied unscaled: a key's scale is applied to its float32 scores, and a value's scale to its probability.
 #pragma once
 
-#include "attention/sm80_tile.cuh"
+#include "attention/multistage_tile.cuh"
 #include "attention/softmax.cuh"
 #include "common/code_converter.cuh"
 #include "common/sm80.cuh"
@@ -19,7 +19,8 @@ struct WarpProducts {
   using Scores = float[kStrips][Tile::kWarpKeys / 2];
   using Outputs = float[kStrips][kValueFeatures / 2];
 
-  // Lifts probability x scale as far out of float16's subnormals as any float16 value's scale allows.
+  // A probability times a scale can be subnormal in float16, so it is multiplied by this gain, and the output divided.
+  // A larger gain would overflow with the scale of float16's largest value.
   static constexpr float kValueGain = !Tile::kQuantized || !kIsF16<T> ? 1.f : Tile::kBits == 8 ? 64.f : 4.f;
 
   static __device__ void multiply_keys(const char* queries, const char* stage, Scores& scores)
@@ -142,19 +143,19 @@ struct WarpProducts {
       load_matrices<4>(corner + Tile::Queries::rows_down(16 * (Tile::warp_q() * kStrips + i)), q[i]);
   }
 
-  // Two vectors of 8 keys, then the same two of the next 8.
+  // Loads two vectors of 8 keys, then the same two of the next 8.
   static __device__ void load_keys(const char* stage, int step, int vector, uint32_t (&k)[4]) {
     const char* corner = stage + Tile::Keys::offset(lane() / 16 * 8 + lane() % 8, vector + lane() / 8 % 2);
     load_matrices<4>(corner + Tile::Keys::rows_down(first_key() + 16 * step), k);
   }
 
-  // One vector of 16 keys, transposed, then the next vector.
+  // Loads one vector of 16 keys, transposed, then the next vector.
   static __device__ void load_values(const char* stage, int step, int vector, uint32_t (&v)[4]) {
     const char* corner = stage + Tile::kValuesAt + Tile::Values::offset(lane() % 16, vector + lane() / 16);
     load_transposed(corner + Tile::Values::rows_down(first_key() + 16 * step), v);
   }
 
-  // Of the lane's two keys among the 8 that `block` counts.
+  // The scales of the lane's two keys, in the warp's `block`th run of 8 keys.
   template <int Groups>
   static __device__ float2 scales_of(const char* scales, int group, int block) {
     struct alignas(Groups % 2 ? 8 : 16) TwoKeys {
