@@ -1,5 +1,6 @@
 """Decoder: chunked prefill, a decode step in one CUDA graph, and the generation loop."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 
 from dqgemm.attention.checks import check_count, check_shape
+from dqgemm.decoder.graphs import StepGraphs
 from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
 from dqgemm.decoder.sampling import Sampler
 from dqgemm.decoder.support import check_model
 from dqgemm.runtime import ceil_div
+
+_building = threading.Lock()  # building a Decoder moves its model's tensors, and two threads may share a model
 
 
 class Decoder:
@@ -28,24 +32,22 @@ class Decoder:
     def __init__(
         self, model: Any, max_batch: int, max_length: int, *, kv_bits: int | None = None, prefill_tokens: int = 4096
     ) -> None:
-        self.max_batch = check_count("max_batch", max_batch, least=1)
-        self.max_length = check_count("max_length", max_length, least=1)
+        self.max_batch = max_batch = check_count("max_batch", max_batch, least=1)
+        self.max_length = max_length = check_count("max_length", max_length, least=1)
         self.prefill_tokens = check_count("prefill_tokens", prefill_tokens, least=1)
         if kv_bits not in (None, 4, 8):
             raise ValueError(f"kv_bits must be None, 8 or 4, not {kv_bits!r}")
         check_model(model, max_length)
         self.model, self.device = model, model.device
-        with torch.inference_mode(False), self._running():
+        with _building, torch.inference_mode(False), self._running():
             pages = max_batch * ceil_div(max_length, PAGE_SIZE)
-            self._network = network = Network(model, max_length, pages, kv_bits)
-            # What the graphs read and write.
+            self._network = network = Network(model, max_length, pages, kv_bits and int(kv_bits))
+            # The graphs read and write these tensors, so they are only ever changed in place.
             self._pages = torch.arange(pages, dtype=torch.int32, device=self.device).view(max_batch, -1)
             self._lengths = self._pages.new_zeros(max_batch)
             self._embedded = network.embedding.new_zeros(max_batch, network.embedding.shape[1])
             self._logits = network.embedding.new_zeros(max_batch, network.vocabulary)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        if self.device.type == "cuda":
-            self._pool, self._capture_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        self._graphs = StepGraphs(self.device) if self.device.type == "cuda" else None
         self._requests = self._longest = 0
 
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -77,7 +79,7 @@ class Decoder:
         `settings` may be temperature, top_k, top_p, min_p, repetition_penalty, eos_token_id and pad_token_id. They
         default to the model's generation config.
         """
-        check_count("max_new_tokens", max_new_tokens, least=1)
+        max_new_tokens = check_count("max_new_tokens", max_new_tokens, least=1)
         sampler = Sampler(self.model.generation_config, do_sample, settings, self._network.vocabulary, self.device)
         if attention_mask is None and sampler.marks_padding and isinstance(input_ids, Tensor):
             attention_mask = input_ids != sampler.pad
@@ -115,7 +117,7 @@ class Decoder:
         while start < longest:
             (rows,) = torch.where(lengths > start)
             width = min(ceil_div(self.prefill_tokens, len(rows)), longest - start)
-            ends = (lengths[rows] - start).clamp(max=width) - 1 + width * torch.arange(len(rows))
+            ends = (lengths[rows] - start).clamp(max=width) - 1 + width * torch.arange(len(rows), device="cpu")
             rows, ends = (indices.to(self.device, non_blocking=True) for indices in (rows, ends))
             embedded = network.embedding[prompts[rows, start : start + width].flatten()]
             batch = Batch(self._lengths.new_full(rows.shape, start), self._pages[rows])
@@ -129,15 +131,10 @@ class Decoder:
     def _step(self, tokens: Tensor) -> Tensor:
         requests = self._requests
         torch.index_select(self._network.embedding, 0, tokens, out=self._embedded[:requests])
-        if requests in self._graphs:
-            self._graphs[requests].replay()
+        if self._graphs:
+            self._graphs.run(self._run_step, requests)
         else:
             self._run_step(requests)
-            if self.device.type == "cuda":
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, self._pool, self._capture_stream, "thread_local"):
-                    self._run_step(requests)
-                self._graphs[requests] = graph
         self._lengths += 1
         self._longest += 1
         return self._logits[:requests]
@@ -154,7 +151,7 @@ class Decoder:
 
     @contextmanager
     def _fetching(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
-        """Host copies, ready after the block. The GPU goes on with what the block launched, and never idles."""
+        """Copies on the host, ready after the `with` block. The wait does not include what the block launches."""
         copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
         yield copies
@@ -162,9 +159,9 @@ class Decoder:
             copied.synchronize()
 
     def _prompts(self, input_ids: Tensor, mask: Tensor | None, new_tokens: int) -> tuple[Tensor, Tensor]:
-        """The tokens that the mask keeps, moved to the left; and on the host, their counts.
+        """The tokens that the mask keeps, moved to the left of each row, and their counts on the host.
 
-        The first token fills the rest of its row, where a repetition penalty takes no notice of it.
+        The rest of a row repeats its first token, which adds nothing new for a repetition penalty to count.
         """
         check_shape("input_ids", input_ids, ("requests", "tokens"))
         mask = torch.ones_like(input_ids) if mask is None else mask

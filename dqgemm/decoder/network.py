@@ -106,7 +106,7 @@ class Network:
         self.vocabulary: int = model.lm_head.out_features
 
     def hidden_states(self, residual: Tensor, batch: Batch) -> Tensor:
-        """From embedded tokens [requests x new tokens, hidden], which it overwrites, to the output layer's input."""
+        """The output layer's input for the embedded tokens [requests x new tokens, hidden], which are overwritten."""
         pending = None
         for first_norm, attention, second_norm, mlp in self.blocks:
             attention(first_norm(residual, pending), batch, residual)
@@ -121,6 +121,6 @@ def _output_layer(layer: Any) -> Callable[..., Tensor]:
 
 
 def _addressable(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A small float weight as the kernels load it. One that was mapped from a file may be misaligned."""
+    """A small float weight, contiguous and aligned for the kernels. One mapped from a file may be misaligned."""
     weight = weight.detach().to(dtype).contiguous()
     return weight.clone() if weight.data_ptr() % 16 else weight

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dqgemm.decoder.graphs import capture_lock
+
 # Each setting's value where neither the caller nor the model gives one.
 DEFAULTS = {
     "eos_token_id": None,
@@ -27,7 +29,7 @@ UNIMPLEMENTED = {
 
 
 def _setting(name: str, config: Any, given: dict[str, Any]) -> Any:
-    """The caller's, or else that of the model's generation config. A caller's None turns one off."""
+    """The caller's value, or else that of the model's generation config. Passing None turns a setting off."""
     stored = getattr(config, name, None)
     return given.get(name, DEFAULTS.get(name) if stored is None else stored)
 
@@ -59,11 +61,15 @@ class Sampler:
         if do_sample and min_p is not None:
             self.processors.append(transformers.MinPLogitsWarper(min_p))
 
-        stop_ids: list[int] = torch.as_tensor([] if stops is None else stops, dtype=torch.int64).flatten().tolist()
-        self.is_stop = torch.isin(torch.arange(vocabulary), torch.tensor(stop_ids)).to(device)
+        stops = torch.as_tensor([] if stops is None else stops, dtype=torch.int64, device="cpu").flatten()
+        stop_ids: list[int] = stops.tolist()
+        self.is_stop = torch.isin(torch.arange(vocabulary, device="cpu"), stops).to(device)
         self.pad = int(pad) if pad is not None else stop_ids[0] if stop_ids else 0
         self.marks_padding = pad is not None and self.pad not in stop_ids
 
     def __call__(self, sequences: Tensor, logits: Tensor) -> Tensor:
         scores = self.processors(sequences, logits.float()) if self.processors else logits
-        return scores.float().softmax(-1).multinomial(1)[:, 0] if self.do_sample else scores.argmax(-1)
+        if not self.do_sample:
+            return scores.argmax(-1)
+        with capture_lock:
+            return scores.float().softmax(-1).multinomial(1)[:, 0]

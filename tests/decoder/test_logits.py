@@ -179,7 +179,7 @@ def test_a_step_launches_only_our_kernels(name):
     decoder = Decoder(model, 2, 512)
     decoder.generate(padded([4, 4])[0], 3)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        decoder._graphs[2].replay()
+        decoder._graphs.captured[2].replay()
         torch.cuda.synchronize()
     names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     assert len(names) > 15 and all("dq::" in name for name in names), names
