@@ -5,10 +5,11 @@ from inspect import signature
 import pytest
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from dqgemm import quantize_model
 from dqgemm.integrations.transformers.attention import attention, register
+from dqgemm.integrations.transformers.attention_mask import make_mask
 from tests.layers import float_twin, from_hub
 
 PYTHIA = "EleutherAI/pythia-14m"
@@ -48,7 +49,7 @@ def tiny(kind, device, loader=AutoModelForCausalLM, **settings):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.normal_(1, 2)
-    return model.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    return model.to(device, torch.float16 if device == "cuda" else torch.float32)
 
 
 def with_attention(model, name="dqgemm"):
@@ -79,17 +80,19 @@ def logits(model, ids, mask, cache="dynamic", chunks=(PROMPT,), masked=True, com
 
 
 def assert_matches(result, twin, run):
-    """`result` is run(twin), to within float32's rounding, or the twin's own error in 16 bits."""
+    """`result` is run(twin), to within its dtype's rounding.
+
+    In float16 on the CPU, these models' errors reach 0.009 of the results' spread, and their median 0.0011, with our
+    attention as with PyTorch's. The bounds are about three times that.
+    """
     if twin.dtype == torch.float32:
         expected = run(twin)
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-3 * expected.std().item())
         return
     exact = run(copy.deepcopy(twin).float())
-    if twin.dtype == torch.float16:  # eager attention gives NaN here: a score plus the padding's mask overflows
-        twin = with_attention(twin, "sdpa")
-    error, noise = (result - exact).abs(), (run(twin) - exact).abs()
-    assert error.median() < 3 * noise.median()
-    assert error.max() < 10 * noise.max()
+    errors = (result - exact).abs() / exact.std()
+    assert errors.median() < 0.003
+    assert errors.max() < 0.03
 
 
 def assert_quantized_matches_its_twin(original, device, paddings, caches):
@@ -107,10 +110,33 @@ def test_real_models_match_their_dequantized_twins(name):
     assert_quantized_matches_its_twin(original, "cpu", ["both"], ["dynamic"])
 
 
-def test_pythia_matches_its_dequantized_twin(device):
-    dtype = torch.float16 if device == "cuda" else torch.float32
-    original = from_hub(AutoModelForCausalLM, PYTHIA, dtype=dtype, attn_implementation="eager").to(device)
-    assert_quantized_matches_its_twin(original, device, ["left", "right"], ["dynamic", "static"])
+def test_pythia_matches_its_dequantized_twin():
+    original = from_hub(AutoModelForCausalLM, PYTHIA, dtype=torch.float32, attn_implementation="eager")
+    assert_quantized_matches_its_twin(original, "cpu", ["left", "right"], ["dynamic", "static"])
+
+
+@pytest.mark.parametrize(("padding", "cache"), [("left", "dynamic"), ("right", "static")])
+def test_each_of_pythias_layers_in_float16(padding, cache, device):
+    """Its scores are so large that float16 moves its logits by much of their spread, whatever computes attention.
+
+    So each layer is compared with the CPU's float32 result for the same inputs, which the test above vouches for.
+    """
+    model = from_hub(AutoModelForCausalLM, PYTHIA, dtype=torch.float16, attn_implementation="dqgemm").to(device)
+    errors = []
+
+    def compared(module, q, k, v, *arguments, **options):
+        out, _ = attention(module, q, k, v, *arguments, **options)
+        exact, _ = attention(module, *(x.cpu().float() for x in (q, k, v)), *arguments, **options)
+        errors.append((out.cpu() - exact).abs().max() / exact.std())
+        return out, None
+
+    AttentionInterface.register("dqgemm", compared)
+    try:
+        logits(model, *batch(padding, device), cache)
+    finally:
+        register()
+    assert len(errors) == model.config.num_hidden_layers * (1 + STEPS)
+    assert torch.stack(errors).max() < 0.05
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "mistral"])
@@ -205,6 +231,37 @@ def test_without_a_mask_the_layers_own_settings_apply(causal, window):
     visible = (behind.abs() < (window or 7)) & ((behind >= 0) | (not causal))
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
     torch.testing.assert_close(attention(None, q, k, v, None, is_causal=causal, sliding_window=window)[0], expected)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, (3, 1)), (False, [2, 0]), (True, (3, 2)), (False, (-1, 2))])
+def test_a_window_may_give_both_its_sides(causal, window):
+    q, k, v = torch.randn(3, 2, 4, 7, 32)
+    visible = (
+        torch.ones(7, 7, dtype=torch.bool).tril(0 if causal else window[1]).triu(-window[0] if window[0] > 0 else -7)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
+    torch.testing.assert_close(attention(None, q, k, v, None, is_causal=causal, sliding_window=window)[0], expected)
+
+
+@pytest.mark.parametrize("padding", ["none", "both"])
+@pytest.mark.parametrize(("left", "right"), [(3, 1), (2, 0), (20, 2)])
+def test_a_models_own_lopsided_window_is_recognized(left, right, padding):
+    """Moonshine's streaming encoder builds its mask so."""
+    (q, k, v), tokens = torch.randn(3, 3, 4, PROMPT, 32), batch(padding, "cpu", steps=0)[1].bool()
+    config = transformers.LlamaConfig(attn_implementation="dqgemm")
+    overlay = {"and_mask_function": lambda batch, head, query, key: (query - key <= left) & (key - query <= right)}
+    mask = transformers.masking_utils.create_bidirectional_mask(config, q[:, 0], tokens, **overlay)
+    visible = torch.ones(PROMPT, PROMPT, dtype=torch.bool).tril(right).triu(-left) & tokens[:, None, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
+    got = attention(None, q, k, v, mask, sliding_window=(left, right))[0]
+    torch.testing.assert_close(got[tokens], expected[tokens])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(4, 9), (9, 4)])
+def test_a_window_between_sequences_of_different_lengths_raises(queries, keys):
+    band = transformers.masking_utils.sliding_window_bidirectional_mask_function(2)
+    with pytest.raises(ValueError, match="reaches past the last query"):
+        make_mask(1, queries, keys, mask_function=band, local_size=2, allow_is_bidirectional_skip=False)
 
 
 @pytest.mark.parametrize(

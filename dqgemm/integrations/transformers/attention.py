@@ -83,6 +83,9 @@ def _mask_for(module: nn.Module, mask: Mask | Tensor | None, options: dict[str, 
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     size = options.get("sliding_window")
+    if isinstance(size, (tuple, list)):  # the keys to the left and right, as FlashAttention takes them
+        left, right = size
+        return Mask((left, 0 if causal else right))
     return Mask(window_of(causal, size if causal or size is None else size - 1))
 
 

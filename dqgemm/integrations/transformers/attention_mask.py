@@ -14,14 +14,14 @@ UNBOUNDED = (-1, -1)
 
 @dataclass(eq=False)
 class Mask:
-    """Goes through a model in place of a mask tensor, so that code which would compute with one fails."""
+    """Passed through a model in place of a mask tensor. It is no tensor, so a model that computes with it fails."""
 
     window: tuple[int, int]  # keys to the left and right of a query; the last query stands at the last key
     lengths: Tensor | None = None  # int32 [batch]: where each request's keys end
     left_pad: Tensor | None = None  # int32 [batch]: where they start
-    key_order: Tensor | None = None  # int32 [batch, keys]: or else their positions, followed by the hidden ones
+    key_order: Tensor | None = None  # int32 [batch, keys]: instead of left_pad, visible positions and then hidden ones
     key_starts: Tensor | None = None  # int32 [batch, 1]: keys * request
-    query_order: Tensor | None = None  # int64 [batch, queries, 1, 1]: the padding's positions, then the others
+    query_order: Tensor | None = None  # int64 [batch, queries, 1, 1]: the padding's positions, then the tokens'
 
     ndim: ClassVar[int] = 4  # tells transformers that it is no padding mask
 
@@ -72,9 +72,20 @@ def make_mask(
     is_band = mask_function is band or (not torch.compiler.is_compiling() and _same_closure(mask_function, band))
     if q_length == 1 and (attention_mask is not None or not is_band):
         return _listed(UNBOUNDED, dense(mask_function)[:, 0, 0])  # any mask of one query is just a set of keys
+
+    def ahead() -> Tensor:
+        """[queries, keys]: how far each key lies to the right of each query."""
+        queries, keys = (torch.arange(length, device=device) for length in (q_length, kv_length))
+        return (keys + kv_offset) - (queries + q_offset)[:, None]
+
     if not is_band:
+        wanted = dense(mask_function)
+        if _can_read(wanted) and not torch.equal(wanted, dense(band)):  # it may be a band of another size
+            distances = ahead() * wanted.any(0)[0]
+            window = max(-int(distances.min()), 0), max(int(distances.max()), 0)
+            band = _window_function(*window)
         _require(
-            (dense(mask_function) == dense(band)).all(),
+            (wanted == dense(band)).all(),
             "this mask, which is no plain causal, bidirectional or sliding one (packed sequences? chunks? images?)",
         )
 
@@ -82,6 +93,11 @@ def make_mask(
     end = kv_length if window == UNBOUNDED else q_offset + (q_length - kv_offset)
     if attention_mask is None and isinstance(end, int) and end == kv_length:
         return Mask(window)
+    is_bidirectional_window = window[1] > 0 or (not causal and window != UNBOUNDED)
+    if is_bidirectional_window and not (isinstance(end, int) and end == kv_length):
+        # The kernels put the last query at the last key, so keys past that query are cut off.
+        is_cut = (dense(band) & (ahead()[-1] > 0)).any()
+        _require(~is_cut & (end <= kv_length), "a window that reaches past the last query (cross attention?)")
     ends = torch.zeros(batch_size, dtype=torch.int32, device=device) + end
     if attention_mask is None:
         return Mask(window, ends)
@@ -100,7 +116,7 @@ def _padded(window: tuple[int, int], visible: Tensor, ends: Tensor, queries: int
         return Mask(window, run_ends if window == UNBOUNDED else ends, left_pad)  # causal queries never look right
     if window == UNBOUNDED:
         return _listed(window, visible)
-    if 0 <= window[0] < visible.shape[1] - 1:
+    if 0 <= window[0] < visible.shape[1] - 1 or 0 < window[1] < visible.shape[1] - 1:
         _require(has_no_gaps, "a sliding window over padding that lies between tokens")
     # With the padding taken out of the keys and moved to the front of the queries, each query stands at its own key.
     is_token = visible.gather(1, torch.arange(-queries, 0, device=ends.device) + ends[:, None])
@@ -108,6 +124,7 @@ def _padded(window: tuple[int, int], visible: Tensor, ends: Tensor, queries: int
 
 
 def _listed(window: tuple[int, int], visible: Tensor, query_order: Tensor | None = None) -> Mask:
+    """A mask that lists each request's visible keys, for the kernels to read as pages of one token."""
     batch, keys = visible.shape
     return Mask(
         window,
@@ -124,6 +141,10 @@ def _band_function(causal: bool, size: int | None) -> Callable[..., Tensor]:
     if causal:
         return masking_utils.sliding_window_causal_mask_function(size)
     return masking_utils.sliding_window_bidirectional_mask_function(size)
+
+
+def _window_function(left: int, right: int) -> Callable[..., Tensor]:
+    return lambda batch, head, query, key: (key >= query - left) & (key <= query + right)
 
 
 def _same_closure(found: Any, known: Any) -> bool:
