@@ -1,4 +1,4 @@
-"""The C++ names of the attention kernels, and the list of all that the planner can ask for."""
+"""The C++ names of the attention kernels, and lists of those that the planner can ask for."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from dqgemm.attention.cuda.arguments import Append, Attention, Merge
-from dqgemm.attention.cuda.plan import first_that_fits
+from dqgemm.attention.cuda.plan import MOST_DECODE_ROWS, first_that_fits
 from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
     Mode,
+    MultistageTile,
     Tile,
     Variant,
     bucket,
@@ -17,7 +18,7 @@ from dqgemm.attention.cuda.tiles import (
     hopper_tiles,
     prefill_tiles,
 )
-from dqgemm.runtime import Device, Kernel, typical_device
+from dqgemm.runtime import Device, Kernel, typical_device, wants_multistage
 from dqgemm.runtime.names import TYPES, instance
 
 VALUE_FEATURES = {192: (192, 128), 320: (256,), 576: (512,)}  # by key features, where the two can differ
@@ -40,7 +41,8 @@ def tiles_of(variant: Variant, device: Device, multistage: bool = False) -> Iter
     wide = variant.key_features > WIDEST_FOR_ONE_WARP
     hopper = device.arch == "sm_90a" and not multistage
     if variant.paged and variant.mode <= Mode.GENERAL and (wide or not variant.values_in_keys):
-        yield from {first_that_fits(decode_tiles(variant, rows, hopper), variant, device) for rows in (1, 128)}
+        for_few_and_many = (decode_tiles(variant, rows, hopper) for rows in (1, MOST_DECODE_ROWS))
+        yield from {first_that_fits(tiles, variant, device) for tiles in for_few_and_many}
     if wide or variant.values_in_keys:
         return
     hopper = hopper and variant.bits == 16 and variant.mode <= Mode.GENERAL
@@ -70,3 +72,49 @@ def kernels(
     found += (merge_kernel(torch.float32, dtype, 4) for dtype in dtypes)
     found += (merge_kernel(dtype, dtype, width) for dtype in (*dtypes, torch.float32) for width in (1, 4))
     return list(dict.fromkeys(found))
+
+
+def model_kernels(
+    device: Device,
+    dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    key_features: int,
+    value_features: int | None = None,
+    *,
+    kv_bits: int | None = None,
+    softcap: bool = False,
+    paged_cache: bool = False,
+) -> list[Kernel]:
+    """Every kernel that an attention layer can need at any batch and length, the likeliest first.
+
+    Windows, sinks, padding and rotary embedding need no kernels of their own.
+
+    Args:
+        softcap: the layer caps its scores, or has ALiBi slopes.
+        paged_cache: the layer appends to a cache in pages of a multiple of 16, as in a Decoder. Otherwise it is given
+            all its keys, whole or through a table of single tokens, as in transformers.
+    """
+    bits, hopper = kv_bits or 16, device.arch == "sm_90a" and not wants_multistage()
+    mode = Mode.GENERAL if softcap else Mode.PLAIN
+    paged = Variant(dtype, bucket(key_features), bucket(value_features or key_features), bits, paged=True, mode=mode)
+
+    def multistage(variant: Variant, tiles: list[MultistageTile]) -> Kernel:
+        return attention_kernel(variant, first_that_fits(tiles, variant, device))
+
+    def decode(rows: int) -> list[Kernel]:
+        shared = [paged._replace(values_in_keys=True)] if paged.key_features > WIDEST_FOR_ONE_WARP else []
+        return [multistage(variant, decode_tiles(variant, rows, hopper)) for variant in (*shared, paged)]
+
+    prefill, rare = [], []
+    if paged.key_features <= WIDEST_FOR_ONE_WARP:  # wider heads have only decode kernels
+        usual = paged._replace(paged=paged_cache or bits < 16)
+        if hopper and bits == 16:
+            prefill = [attention_kernel(usual, tile) for tile in hopper_tiles(usual)]
+        else:
+            prefill = [multistage(usual, prefill_tiles(usual, device))]
+        if not paged_cache:  # for a mask with gaps, and for keys that no tensor map can describe
+            rare = [multistage(variant, prefill_tiles(variant, device)) for variant in (paged, usual)]
+    append = [append_kernel(dtype, bits, key_features)] if paged_cache else []
+    merge = merge_kernel(torch.float32, dtype, 4)
+    return list(dict.fromkeys([*append, *prefill, *decode(heads // kv_heads), merge, *decode(MOST_DECODE_ROWS), *rare]))
