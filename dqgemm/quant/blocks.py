@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from dqgemm.quant.packed import PANEL_ROWS
+from dqgemm.quant.layout import PANEL_ROWS
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
 GPU_BLOCK_ELEMENTS = 1 << 24  # hides the cost of a launch

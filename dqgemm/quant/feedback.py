@@ -11,17 +11,11 @@ import torch
 from torch import Tensor
 
 from dqgemm.quant.blocks import row_blocks
-from dqgemm.quant.quantized import QuantizedWeight, check_scheme, contiguous_groups, group_width
-from dqgemm.quant.rounding import (
-    choose_scales,
-    choose_zeros,
-    code_limits,
-    group_ranges,
-    grouped,
-    nearest_steps,
-    quantize,
-    scale_dtype,
-)
+from dqgemm.quant.formats import check_scheme
+from dqgemm.quant.formats.integer import choose_scales, choose_zeros, code_limits, nearest_steps, scale_dtype
+from dqgemm.quant.groups import contiguous_groups, group_ranges, group_width, grouped
+from dqgemm.quant.quantized import QuantizedWeight
+from dqgemm.quant.rounding import quantize
 
 LEAST_DAMPING = 0.01
 CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0)  # how many steps of the full grid to try cutting from either end of a group's range

@@ -8,13 +8,22 @@ Each order is a permutation of these axes, outermost first:
 Lane 4 r + q holds the pair in register 2 u + h of a step's fragment.
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
-from dqgemm.quant.packed import PANEL_ROWS, WeightFormat
+from dqgemm.quant.layout import PANEL_ROWS
 
 MATRIX_AXES = "pshrctuqe"
 WORD_AXES = {4: "pcsrqteuh", 8: "pcsrqtueh"}  # in int4, h selects the nibble of a byte
+
+
+class RecordFormat(Protocol):
+    @property
+    def scale_dtype(self) -> torch.dtype: ...
+    @property
+    def has_zeros(self) -> bool: ...
 
 
 def interleave_codes(codes: Tensor, bits: int) -> Tensor:
@@ -23,7 +32,7 @@ def interleave_codes(codes: Tensor, bits: int) -> Tensor:
     split = codes.view(panels, 4, 2, 8, -1, 16 // bits, 2, 4, 2)
     if bits == 4:
         split = split[:, :, :1] | split[:, :, 1:] << 4
-    ordered = _permuted(split, MATRIX_AXES, WORD_AXES[bits])
+    ordered = permuted(split, MATRIX_AXES, WORD_AXES[bits])
     return ordered.reshape(panels, -1, 4, 32, 16).view(torch.int32)
 
 
@@ -31,7 +40,7 @@ def deinterleave_codes(words: Tensor, bits: int) -> Tensor:
     """The inverse of `interleave_codes`."""
     panels, runs = words.shape[:2]
     ordered = words.view(torch.uint8).view(panels, runs, 4, 8, 4, 16 // bits, 2, 2, bits // 4)
-    split = _permuted(ordered, WORD_AXES[bits], MATRIX_AXES).contiguous()
+    split = permuted(ordered, WORD_AXES[bits], MATRIX_AXES).contiguous()
     if bits == 4:
         split = torch.cat([split & 15, split >> 4], dim=2)
     return split.view(panels * PANEL_ROWS, -1)
@@ -40,20 +49,20 @@ def deinterleave_codes(words: Tensor, bits: int) -> Tensor:
 def interleave_records(scales: Tensor, zeros: Tensor | None) -> Tensor:
     """Scales and zero points, each [panels * 64, records_per_panel] -> `PackedWeight.records`."""
     tables = [scales] if zeros is None else [scales, zeros]
-    ordered = [_permuted(table.unflatten(0, (-1, 4, 2, 8)), "pshri", "pisrh").flatten(2) for table in tables]
+    ordered = [permuted(table.unflatten(0, (-1, 4, 2, 8)), "pshri", "pisrh").flatten(2) for table in tables]
     return torch.cat([table.view(torch.uint8) for table in ordered], dim=2)
 
 
-def deinterleave_records(records: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor | None]:
+def deinterleave_records(records: Tensor, format: RecordFormat) -> tuple[Tensor, Tensor | None]:
     """The inverse of `interleave_records`."""
 
     def table(ordered: Tensor) -> Tensor:
-        return _permuted(ordered.unflatten(2, (4, 8, 2)), "pisrh", "pshri").flatten(0, 3)
+        return permuted(ordered.unflatten(2, (4, 8, 2)), "pisrh", "pshri").flatten(0, 3)
 
     scale_bytes = PANEL_ROWS * format.scale_dtype.itemsize
     scales = table(records[..., :scale_bytes].view(format.scale_dtype))
     return scales, table(records[..., scale_bytes:]) if format.has_zeros else None
 
 
-def _permuted(tensor: Tensor, source: str, target: str) -> Tensor:
+def permuted(tensor: Tensor, source: str, target: str) -> Tensor:
     return tensor.permute([source.index(axis) for axis in target])

@@ -4,11 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dqgemm.quant.blocks import panels_of, row_blocks
-from dqgemm.quant.interleave import deinterleave_codes, deinterleave_records, interleave_codes, interleave_records
-from dqgemm.quant.packed import PANEL_ROWS, PackedWeight, WeightFormat
-from dqgemm.quant.placement import Placement, place, span_and_columns
+from dqgemm.quant.formats import Scales, codec_class
+from dqgemm.quant.layout import PANEL_ROWS
+from dqgemm.quant.packed import PackedWeight, WeightFormat
+from dqgemm.quant.placement import Placement, place, span_and_columns, stored_order
 from dqgemm.quant.quantized import QuantizedWeight
 from dqgemm.quant.storage import allocate, check_packed
 
@@ -24,14 +26,13 @@ def prepack(weight: QuantizedWeight) -> PackedWeight:
 
     placement = place(format, weight.g_idx, device)
     for rows in row_blocks(format.out_features, format.stored_columns, device):
-        codes, scales, zeros = _padded_panels(weight, rows, format, placement)
-        packed.words[panels_of(rows)] = interleave_codes(codes, format.bits)
-        packed.records[panels_of(rows)] = interleave_records(scales, zeros if format.has_zeros else None)
-    packed.exponent.fill_(math.frexp(float(weight.scales.abs().amax()))[1])
+        codes, scales = _padded_panels(weight, rows, format, placement)
+        packed.words[panels_of(rows)] = format.codec.pack_codes(codes)
+        packed.records[panels_of(rows)] = format.codec.pack_records(scales)
+    packed.exponent.fill_(scale_exponent(weight.scales))
     if packed.columns is not None and packed.g_idx is not None:
-        packed.columns.fill_(-1)
-        packed.columns[placement.positions] = torch.arange(format.in_features, dtype=torch.int32, device=device)
         packed.g_idx.copy_(weight.column_groups())
+        packed.columns.copy_(stored_order(format, packed.g_idx))
     return packed
 
 
@@ -43,56 +44,68 @@ def unpack(packed: PackedWeight) -> QuantizedWeight:
     codes = torch.empty(format.out_features, format.in_features, dtype=torch.uint8, device=device)
     if not codes.is_meta:
         for rows in row_blocks(format.out_features, format.stored_columns, device):
-            stored = deinterleave_codes(packed.words[panels_of(rows)], format.bits)
+            stored = format.codec.unpack_codes(packed.words[panels_of(rows)])
             codes[rows] = stored[: rows.stop - rows.start, placement.positions]
 
-    scales, zeros = deinterleave_records(packed.records, format)
-    groups = (slice(format.out_features), placement.first_records)
-    g_idx = None if packed.g_idx is None else packed.g_idx.clone()
+    scales, zeros, channels = format.codec.unpack_records(packed.records)
+    groups = (slice(format.out_features), placement.first_spans)
     return QuantizedWeight(
-        codes, scales[groups], None if zeros is None else zeros[groups], format.bits, format.group_size, g_idx
+        codes,
+        scales[groups],
+        None if zeros is None else zeros[groups],
+        format.bits,
+        format.group_size,
+        None if packed.g_idx is None else packed.g_idx.clone(),
+        weight_type=format.weight_type,
+        global_scales=None if channels is None else channels[: format.out_features],
     )
 
 
 def dequantize(weight: PackedWeight | QuantizedWeight) -> Tensor:
-    """float32 [out_features, in_features]: (code - zero) * scale, which is exact for 16-bit scales."""
+    """float32 [out_features, in_features]: the product of each code's value and its scales, rounded once."""
     if not isinstance(weight, QuantizedWeight):
         check_packed(weight)
         if weight.words.is_meta:
             return weight.words.new_empty(weight.format.out_features, weight.format.in_features, dtype=torch.float32)
         weight = unpack(weight)
-    values = weight.codes.to(torch.float32, memory_format=torch.contiguous_format)
-    groups, zeros = weight.column_groups().long(), weight.zero_points()
+    codec, groups = codec_class(weight.weight_type), weight.column_groups().long()
+    values = weight.codes.new_empty(weight.codes.shape, dtype=torch.float32)
     for rows in row_blocks(values.shape[0], values.shape[1], values.device):
-        block = values[rows]
-        block -= zeros[rows].float().gather(1, groups.expand_as(block))
-        block *= weight.scales[rows].float().gather(1, groups.expand_as(block))
+        codes = weight.codes[rows]
+        zeros = None if weight.zeros is None else weight.zeros[rows].gather(1, groups.expand_as(codes))
+        scales = weight.scales[rows].float().gather(1, groups.expand_as(codes))
+        block = codec.values(codes, zeros, weight.bits).mul_(scales)
+        values[rows] = block if weight.global_scales is None else block * weight.global_scales[rows, None]
     return values
+
+
+def scale_exponent(scales: Tensor) -> int:
+    """`PackedWeight.exponent`."""
+    return math.frexp(float(scales.abs().amax()))[1]
 
 
 def _format_of(weight: QuantizedWeight) -> WeightFormat:
     out_features, in_features = weight.codes.shape
-    span, stored = span_and_columns(in_features, weight.group_size, weight.g_idx)
-    has_zeros = weight.zeros is not None
-    return WeightFormat(
-        out_features, in_features, weight.bits, weight.group_size, weight.scales.dtype, has_zeros, span, stored
-    )
+    span, stored = span_and_columns(in_features, weight.group_size, weight.g_idx, weight.weight_type)
+    scheme = (weight.bits, weight.group_size, weight.scales.dtype, weight.zeros is not None)
+    return WeightFormat(out_features, in_features, *scheme, span, stored, weight.weight_type)
 
 
 def _padded_panels(
     weight: QuantizedWeight, rows: slice, format: WeightFormat, placement: Placement
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Some rows as whole panels: codes by stored column, then scales and zero points by record."""
-    height, records = rows.stop - rows.start, len(placement.record_groups)
-    shape = (height + -height % PANEL_ROWS, format.records_per_panel)
-    scales = weight.scales.new_zeros(shape)
-    scales[:height, :records] = weight.scales[rows, placement.record_groups]
-    zeros = weight.codes.new_full(shape, 2 ** (format.bits - 1))
+) -> tuple[Tensor, Scales]:
+    """Some rows as whole panels: codes by stored column, and scales and zero points by span."""
+    height, spans = rows.stop - rows.start, len(placement.span_groups)
+    padding = -height % PANEL_ROWS
+    scales = weight.scales.new_zeros(height + padding, format.scales_per_row)
+    scales[:height, :spans] = weight.scales[rows, placement.span_groups]
+    zeros = weight.codes.new_full(scales.shape, format.codec.zero_code)
     if weight.zeros is not None:
-        zeros[:height, :records] = weight.zeros[rows, placement.record_groups]
+        zeros[:height, :spans] = weight.zeros[rows, placement.span_groups]
+    channels = None if weight.global_scales is None else pad(weight.global_scales[rows], (0, padding))
 
     # Every code starts as its zero point, so that padding decodes to zero.
-    span = format.record_span or format.stored_columns
+    span = format.codec.scale_span or format.stored_columns
     codes = zeros[..., None].repeat(1, 1, span).flatten(1)[:, : format.stored_columns]
     codes[:height, placement.positions] = weight.codes[rows]
-    return codes, scales, zeros
+    return codes, Scales(scales, zeros if format.has_zeros else None, channels)

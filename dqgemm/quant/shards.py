@@ -1,15 +1,18 @@
 """Joining and slicing packed weights. Codes, scales and zero points are only moved, never requantized."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 
 import torch
+from torch import Tensor
 
 from dqgemm.quant.blocks import panels_of
-from dqgemm.quant.packed import PANEL_ROWS, PackedWeight
-from dqgemm.quant.packing import prepack, unpack
-from dqgemm.quant.quantized import QuantizedWeight, group_count, group_width
+from dqgemm.quant.groups import group_count, group_width
+from dqgemm.quant.layout import PANEL_ROWS
+from dqgemm.quant.packed import PackedWeight
+from dqgemm.quant.packing import prepack, scale_exponent, unpack
+from dqgemm.quant.quantized import QuantizedWeight
 from dqgemm.quant.storage import check_packed
 
 
@@ -34,13 +37,46 @@ def slice_rows(packed: PackedWeight, start: int, stop: int) -> PackedWeight:
     """A copy of output features [start, stop), as for a column-parallel shard."""
     check_packed(packed)
     start, stop = _checked_range("rows", start, stop, packed.format.out_features)
-    panels = panels_of(slice(start, stop))
-    first_row = panels.start * PANEL_ROWS
-    format = packed.format._replace(out_features=stop - first_row)
-    weight = unpack(packed._replace(format=format, words=packed.words[panels], records=packed.records[panels]))
-    rows = slice(start - first_row, None)
-    zeros = None if weight.zeros is None else weight.zeros[rows]
-    return prepack(replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros))
+    first_row = start - start % PANEL_ROWS
+    return prepack(unpack(view_rows(packed, first_row, stop)).rows(slice(start - first_row, None)))
+
+
+def view_rows(packed: PackedWeight, start: int, stop: int) -> PackedWeight:
+    """Output features [start, stop) without a copy. `start` is the first row of a panel."""
+    panels, format = panels_of(slice(start, stop)), packed.format._replace(out_features=stop - start)
+    return packed._replace(format=format, words=packed.words[panels], records=packed.records[panels])
+
+
+def padded_rows(rows: int) -> int:
+    """Rounded up to whole panels."""
+    return -(-rows // PANEL_ROWS) * PANEL_ROWS
+
+
+def stack(parts: Sequence[PackedWeight]) -> PackedWeight:
+    """Like `join`, but each part keeps its padding rows, so that it starts on a panel."""
+    parts = [view_rows(part, 0, padded_rows(part.format.out_features)) for part in parts]
+    if len(parts) == 1:
+        return parts[0]
+    return stack_panels(parts) if can_stack_panels(parts) else join(parts)
+
+
+def can_stack_panels(parts: Sequence[PackedWeight]) -> bool:
+    """Whether their join is simply one part's panels after another's."""
+    same_format = len({part.format._replace(out_features=0) for part in parts}) == 1
+    whole_panels = all(part.format.out_features % PANEL_ROWS == 0 for part in parts[:-1])
+    return same_format and whole_panels and not any(_difference(parts[0], part) for part in parts[1:])
+
+
+def stack_panels(
+    parts: Sequence[PackedWeight], concatenate: Callable[[list[Tensor]], Tensor] = torch.cat
+) -> PackedWeight:
+    """The join of parts that `can_stack_panels`, without unpacking them."""
+    format = parts[0].format._replace(out_features=sum(part.format.out_features for part in parts))
+    words, records = concatenate([part.words for part in parts]), concatenate([part.records for part in parts])
+    exponent = parts[0].exponent.clone()
+    if not records.is_meta:  # the largest of the parts' exponents would be wrong if one has only zero scales
+        exponent.fill_(scale_exponent(format.codec.unpack_records(records).groups))
+    return parts[0]._replace(format=format, words=words, records=records, exponent=exponent)
 
 
 def slice_columns(packed: PackedWeight, start: int, stop: int) -> PackedWeight:
@@ -65,7 +101,7 @@ def slice_columns(packed: PackedWeight, start: int, stop: int) -> PackedWeight:
 
 
 def _difference(a: PackedWeight, b: PackedWeight) -> str | None:
-    for field in ("in_features", "bits", "group_size"):
+    for field in ("in_features", "weight_type", "bits", "group_size"):
         if getattr(a.format, field) != getattr(b.format, field):
             return f"{field} differ ({getattr(a.format, field)} and {getattr(b.format, field)})"
     if a.words.device != b.words.device:
@@ -85,7 +121,10 @@ def _stacked(weights: list[QuantizedWeight]) -> QuantizedWeight:
     torch.cat([weight.scales.to(dtype) for weight in weights], out=scales)  # `out` keeps autocast away
     has_zeros = any(weight.zeros is not None for weight in weights)
     zeros = torch.cat([weight.zero_points() for weight in weights]) if has_zeros else None
-    return replace(first, codes=codes, scales=scales, zeros=zeros)
+    channels = [weight.global_scales for weight in weights if weight.global_scales is not None]
+    return replace(
+        first, codes=codes, scales=scales, zeros=zeros, global_scales=torch.cat(channels) if channels else None
+    )
 
 
 def _checked_range(name: str, start: int, stop: int, size: int) -> tuple[int, int]:

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from dqgemm.quant.packed import CHUNK_COLUMNS, PackedWeight, WeightFormat
-from dqgemm.quant.placement import RECORD_SPANS, span_and_columns
-from dqgemm.quant.quantized import SCALE_DTYPES, check_matrix, check_scheme
+from dqgemm.quant.formats import check_scheme, codec_class, resolve_scheme
+from dqgemm.quant.layout import CHUNK_COLUMNS, SCALE_DTYPES
+from dqgemm.quant.packed import PackedWeight, WeightFormat
+from dqgemm.quant.placement import span_and_columns
+from dqgemm.quant.quantized import check_matrix
 
 ALIGNMENT = 16  # bytes in the kernels' vector loads
 VECTOR_LOADED = ("words", "records", "columns")
@@ -19,11 +21,19 @@ def empty_packed(
     symmetric: bool,
     scale_dtype: torch.dtype,
     device: torch.device | str | None = None,
+    *,
+    weight_type: str = "int",
 ) -> PackedWeight:
-    """An all-zero weight, to load into."""
-    check_scheme(bits, group_size)
-    span, stored = span_and_columns(in_features, group_size, None)
-    format = WeightFormat(out_features, in_features, bits, group_size, scale_dtype, not symmetric, span, stored)
+    """An all-zero weight, to load into. The options are those of `quantize`."""
+    codec = codec_class(weight_type)
+    bits, group_size = resolve_scheme(bits, group_size, weight_type)
+    if scale_dtype in SCALE_DTYPES and scale_dtype not in codec.scale_dtypes:
+        scale_dtype = codec.scale_dtypes[0]
+    span, stored = span_and_columns(in_features, group_size, None, weight_type)
+    has_zeros = codec.allows_zeros and not symmetric
+    format = WeightFormat(
+        out_features, in_features, bits, group_size, scale_dtype, has_zeros, span, stored, weight_type
+    )
     _check_format(format, act_order=False)
     return allocate(format, act_order=False, device=device)
 
@@ -80,14 +90,17 @@ def _tensor_specs(format: WeightFormat, act_order: bool) -> dict[str, tuple[torc
 
 
 def _check_format(format: WeightFormat, act_order: bool) -> None:
-    check_scheme(format.bits, format.group_size, has_g_idx=act_order)
+    check_scheme(format.bits, format.group_size, has_g_idx=act_order, weight_type=format.weight_type)
     check_matrix("the weight", (format.out_features, format.in_features))
     if format.scale_dtype not in SCALE_DTYPES:
         raise TypeError(f"scales must be float16, bfloat16 or float32, not {format.scale_dtype}")
-    span, stored = format.record_span, format.stored_columns
+    codec, span, stored = format.codec, format.record_span, format.stored_columns
+    if format.scale_dtype not in codec.scale_dtypes or (format.has_zeros and not codec.allows_zeros):
+        raise ValueError(f"{format.weight_type} has no such scales or zero points as {format}")
     if act_order:
-        consistent = span in RECORD_SPANS and stored >= format.in_features and stored % max(span, CHUNK_COLUMNS) == 0
+        spans = [scale_span * codec.scales_per_record for scale_span in codec.scale_spans]
+        consistent = span in spans and stored >= format.in_features and stored % max(span, CHUNK_COLUMNS) == 0
     else:
-        consistent = (span, stored) == span_and_columns(format.in_features, format.group_size, None)
+        consistent = (span, stored) == span_and_columns(format.in_features, format.group_size, None, format.weight_type)
     if not consistent:
         raise ValueError(f"record_span and stored_columns contradict the rest of {format}")

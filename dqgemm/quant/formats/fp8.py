@@ -1,0 +1,48 @@
+"""FP8: weight = e4m3 code * scale. Scales per tensor or per block of rows are repeated for each row."""
+
+import torch
+from torch import Tensor
+
+from dqgemm.quant.formats.codec import Codec, Scales
+from dqgemm.quant.formats.minifloat import E4M3, LARGEST_E4M3, decode_e4m3, encode_e4m3, group_magnitudes, nearest_codes
+from dqgemm.quant.groups import divided, nudged
+from dqgemm.quant.layout import HALF_DTYPES
+
+NAN_MAGNITUDE = 0x7F
+
+
+class Fp8(Codec):
+    name = "fp8"
+    header = "formats/fp8.cuh"
+    widths = (8,)
+
+    @classmethod
+    def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
+        """Scales are rounded up to 16 bits. That costs no accuracy, since the codes are floats themselves."""
+        ideal = divided(group_magnitudes(weight, group_size), LARGEST_E4M3)
+        scales = ideal.float().to(weight.dtype if weight.dtype in HALF_DTYPES else torch.bfloat16)
+        scales = nudged(scales, scales.double() < ideal, +1)
+        return nearest_codes(weight, scales, group_size, encode_e4m3, decode_e4m3), Scales(scales)
+
+    @classmethod
+    def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+        return decode_e4m3(codes)
+
+    def cpp_type(self, scale_type: str) -> str:
+        return f"dq::Fp8<{scale_type}, {self.record_span}>"
+
+    @classmethod
+    def checked_codes(cls, codes: Tensor, bits: int) -> Tensor:
+        """They may be float8_e4m3fn values, or their bytes."""
+        codes = super().checked_codes(codes.detach().view(torch.uint8) if codes.dtype == E4M3 else codes, bits)
+        _refuse_nan(codes)
+        return codes
+
+    def check_words(self, words: Tensor) -> None:
+        _refuse_nan(words.view(torch.uint8))
+
+
+def _refuse_nan(codes: Tensor) -> None:
+    """The two NaN codes are the largest signed byte and the largest unsigned one."""
+    if not codes.is_meta and (codes.view(torch.int8).amax() == NAN_MAGNITUDE or codes.amax() == NAN_MAGNITUDE | 0x80):
+        raise ValueError("codes contain NaN")
