@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from dqgemm.runtime import clear_plans
 
+os.environ["DQGEMM_COMPILE_AHEAD"] = "0"  # a test needs few of a format's kernels
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
         "transformers": lambda: package_version("transformers", "missing: loading and prepacking models needs it"),
         "CPU kernels": describe_cpu,
         "GPUs": describe_gpus,
-        "NVRTC": lambda: "{} in {}".format(*toolchain.find_compiler()),
+        "NVRTC": lambda: "{0.version} in {0.library}".format(toolchain.find_compiler()),
         **{headers.name: functools.partial(toolchain.find_headers, headers) for headers in toolchain.HEADERS},
         "Kernel sources": lambda: toolchain.SOURCES,
         "Prebuilt kernels": lambda: count_kernels(compiler.PREBUILT) if compiler.PREBUILT.is_dir() else "none",

@@ -1,10 +1,11 @@
 """Compiles, caches and loads the CUDA kernels."""
 
 from dqgemm.runtime.arguments import Int64, Struct
-from dqgemm.runtime.compiler import compile_all, compile_kernel
+from dqgemm.runtime.compiler import compile_kernel
 from dqgemm.runtime.device import Device, device_facts, load, typical_device
 from dqgemm.runtime.kernel import Compiled, CompileError, Kernel
 from dqgemm.runtime.launch import bind_kernel, ceil_div, clear_plans, current_stream, plan_cache, wants_multistage
+from dqgemm.runtime.parallel import compile_ahead, compile_all, load_all
 
 __all__ = [
     "CompileError",
@@ -16,11 +17,13 @@ __all__ = [
     "bind_kernel",
     "ceil_div",
     "clear_plans",
+    "compile_ahead",
     "compile_all",
     "compile_kernel",
     "current_stream",
     "device_facts",
     "load",
+    "load_all",
     "plan_cache",
     "typical_device",
     "wants_multistage",

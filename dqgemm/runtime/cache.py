@@ -15,7 +15,7 @@ from filelock import FileLock
 from dqgemm.runtime.kernel import Compiled
 
 SUFFIX = ".kernel"
-LOCK_TIMEOUT_SECONDS = 60  # then we build it ourselves: the holder may have been suspended
+LOCK_TIMEOUT_SECONDS = 60  # after this we compile it ourselves, since the lock's holder may have been suspended
 
 logger = logging.getLogger("dqgemm")
 
@@ -49,18 +49,26 @@ def read(path: Path, key: str) -> Compiled | None:
     if checksum != _checksum(key, body):
         _warn_once(f"ignoring the damaged kernel {path / (key + SUFFIX)}")
         return None
-    symbol, log, cubin = body.split(b"\0", 2)
-    return Compiled(cubin, symbol.decode(), log.decode())
+    *texts, cubin = body.split(b"\0", 3)
+    return Compiled(cubin, *(text.decode() for text in texts))
 
 
 def write(path: Path, key: str, compiled: Compiled) -> None:
-    body = b"\0".join([compiled.symbol.encode(), compiled.log.replace("\0", "").encode(), compiled.cubin])
+    texts = (compiled.symbol, compiled.log.replace("\0", ""), compiled.compiler)
+    body = b"\0".join([*(text.encode() for text in texts), compiled.cubin])
     draft = path / f"{key}.{uuid.uuid4().hex}.draft"
     try:
         draft.write_bytes(_checksum(key, body) + b"\0" + body)
         draft.replace(path / (key + SUFFIX))
     finally:
         draft.unlink(missing_ok=True)
+
+
+def find(key: str) -> Compiled | None:
+    try:
+        return read(prepare(), key)
+    except OSError:
+        return None
 
 
 def get_or_build(key: str, build: Callable[[], Compiled]) -> Compiled:

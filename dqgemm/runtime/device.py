@@ -1,10 +1,12 @@
 """The GPUs: their facts, and kernels loaded on them."""
 
 import functools
+import logging
 from typing import NamedTuple
 
 from dqgemm import _C
-from dqgemm.runtime.compiler import compile_kernel
+from dqgemm.runtime import cache
+from dqgemm.runtime.compiler import compile_kernel, find_kernel
 from dqgemm.runtime.kernel import Kernel
 
 OLDEST_CAPABILITY = 80
@@ -52,5 +54,16 @@ def device_facts(index: int) -> Device:
 @functools.cache
 def load(kernel: Kernel, index: int) -> _C.Function:
     """Compiles the kernel if need be, and loads it on a GPU. Safe while a CUDA graph is being captured."""
-    compiled = compile_kernel(kernel, device_facts(index).arch)
+    arch = device_facts(index).arch
+    if not (compiled := find_kernel(kernel, arch)):
+        _explain_wait()
+        compiled = compile_kernel(kernel, arch)
     return _C.Function(compiled.cubin, compiled.symbol, index)
+
+
+@functools.cache
+def _explain_wait() -> None:
+    logging.getLogger("dqgemm").warning(
+        "Compiling dqgemm's GPU kernels on first use, into %s; dqgemm.warm_up(model) does all of it at once",
+        cache.folder(),
+    )

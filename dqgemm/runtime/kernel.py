@@ -20,6 +20,7 @@ class Compiled(NamedTuple):
     cubin: bytes
     symbol: str  # the entry's mangled name
     log: str  # includes ptxas's report of registers, spills and shared memory
+    compiler: str  # NVRTC's version, such as "13.0"
 
 
 class CompileError(RuntimeError):

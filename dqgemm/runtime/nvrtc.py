@@ -1,55 +1,130 @@
-"""One call of NVRTC, here or in a child process.
+"""NVRTC, and the helper process that runs it.
 
-The child runs this file as a script. It imports nothing from dqgemm, so that the child need not wait for torch.
+The helper is this file run as a script, so it imports only the standard library. It forks once for each kernel: threads
+that share one NVRTC wait for each other, and a precompiled header is valid only at the addresses where it was made.
 """
 
+import contextlib
+import ctypes
 import os
 import pickle
-import subprocess
+import select
+import signal
+import socket
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, BinaryIO
 
 Result = tuple[bytes, str, str]  # cubin, symbol, log; on failure only the log is filled
 
+END_OF_PRECOMPILED = "#pragma nv_hdrstop\n"  # what precedes it in a kernel's text is parsed once for many kernels
+KEPT_HEADERS = 4  # each takes about 150 MB
+IDLE_SECONDS = 30  # then the helper exits, which frees them
+HUNG_UP = (ConnectionError, EOFError, pickle.UnpicklingError)  # the other end of a socket is gone
 
-def run(text: str, entry: str, flags: list[str]) -> Result:
-    from cuda.bindings import nvrtc
 
-    def value(reply: tuple[Any, ...]) -> Any:
-        if reply[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC failed with {reply[0].name}")
-        return reply[-1]
+class Nvrtc:
+    def __init__(self, library: str) -> None:
+        self._library = ctypes.CDLL(library)
+        self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        # NVRTC opens this by name alone, which finds pip's copy only if it is loaded already.
+        builtins = os.path.join(os.path.dirname(library), "libnvrtc-builtins.so.{}.{}".format(*self.version()))
+        if os.path.exists(builtins):
+            ctypes.CDLL(builtins)
 
-    def fetch(get_size: Any, get_data: Any) -> bytes:
-        data = bytearray(value(get_size(program)))
-        value(get_data(program, data))
-        return bytes(data)
+    def version(self) -> tuple[int, int]:
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+        return major.value, minor.value
 
-    program = value(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
+    def compile(self, text: str, entry: str, flags: Sequence[str]) -> Result:
+        program, symbol = ctypes.c_void_p(), ctypes.c_char_p()
+        self._call("nvrtcCreateProgram", ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+        try:
+            self._call("nvrtcAddNameExpression", program, entry.encode())
+            options = (ctypes.c_char_p * len(flags))(*map(os.fsencode, flags))
+            status = self._library.nvrtcCompileProgram(program, len(flags), options)
+            log = self._fetch("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+            if status:
+                return b"", "", log or self._library.nvrtcGetErrorString(status).decode()
+            self._call("nvrtcGetLoweredName", program, entry.encode(), ctypes.byref(symbol))
+            return self._fetch("nvrtcGetCUBIN", program), (symbol.value or b"").decode(), log
+        finally:
+            self._call("nvrtcDestroyProgram", ctypes.byref(program))
+
+    def _fetch(self, getter: str, program: ctypes.c_void_p) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(getter + "Size", program, ctypes.byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        self._call(getter, program, data)
+        return data.raw
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise RuntimeError(f"{function} failed with {self._library.nvrtcGetErrorString(status).decode()}")
+
+
+class _Server:
+    def __init__(self, nvrtc: Nvrtc, draft: str) -> None:
+        self._nvrtc = nvrtc
+        self._draft = draft  # where NVRTC writes a precompiled header
+        self._headers: dict[tuple[str, ...], BinaryIO | None] = {}  # None for one that could not be made
+
+    def serve(self, requests: socket.socket, parent: int) -> None:
+        """Each request is a socket that brings a kernel and takes the result. Returns when idle or orphaned."""
+        idle_seconds = 0
+        while idle_seconds < IDLE_SECONDS and os.getppid() == parent:
+            if not select.select([requests], [], [], 1)[0]:
+                idle_seconds = 0 if _has_children() else idle_seconds + 1
+                continue
+            idle_seconds = 0
+            _, received, _, _ = socket.recv_fds(requests, 1, 1)
+            if not received:
+                return
+            with contextlib.suppress(*HUNG_UP), socket.socket(fileno=received[0]) as caller:
+                with caller.makefile("rb") as request:
+                    text, entry, flags = pickle.load(request)
+                self._answer(caller, text, entry, flags)
+
+    def _answer(self, caller: socket.socket, text: str, entry: str, flags: list[str]) -> None:
+        start, precompiles, _ = text.partition(END_OF_PRECOMPILED)
+        key = (start, *flags)
+        if precompiles and key not in self._headers:
+            if len(self._headers) == KEPT_HEADERS:
+                del self._headers[next(iter(self._headers))]
+            result = self._nvrtc.compile(text, entry, [*flags, f"--create-pch={self._draft}"])
+            self._headers[key] = self._take_draft()
+            if result[0]:
+                return caller.sendall(pickle.dumps(result))
+            self._headers[key] = None  # the temporary folder may be full, so try without one
+        if header := self._headers.get(key):
+            flags.append(f"--use-pch=/proc/self/fd/{header.fileno()}")
+        if os.fork() == 0:
+            try:
+                caller.sendall(pickle.dumps(self._nvrtc.compile(text, entry, flags)))
+            finally:
+                os._exit(0)
+
+    def _take_draft(self) -> BinaryIO | None:
+        """Keeps the file open but removes its name, so that it disappears however this process ends."""
+        try:
+            header = open(self._draft, "rb")  # noqa: SIM115
+        except OSError:
+            return None
+        os.unlink(self._draft)
+        return header
+
+
+def _has_children() -> bool:
     try:
-        value(nvrtc.nvrtcAddNameExpression(program, entry.encode()))
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
-        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            return b"", "", log or status.name
-        symbol = value(nvrtc.nvrtcGetLoweredName(program, entry.encode())).decode()
-        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbol, log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-def run_in_child(text: str, entry: str, flags: list[str]) -> Result:
-    """For parallel builds: threads that share one NVRTC wait for each other's locks."""
-    child = subprocess.run(
-        [sys.executable, __file__],
-        input=pickle.dumps((text, entry, flags)),
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-    )
-    if child.returncode:
-        return b"", "", f"the compiler exited with status {child.returncode}\n{child.stderr.decode(errors='replace')}"
-    return pickle.loads(child.stdout)
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
 
 
 if __name__ == "__main__":
-    pickle.dump(run(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    _, library, draft, parent = sys.argv
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that finished forks need no waiting for
+    _Server(Nvrtc(library), draft).serve(socket.socket(fileno=sys.stdin.fileno()), int(parent))
+    os.killpg(os.getpid(), signal.SIGKILL)  # this process and its forks

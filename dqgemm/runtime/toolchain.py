@@ -1,68 +1,113 @@
-"""Finds the kernels' sources, the headers they include and NVRTC, and identifies each for the cache."""
+"""Finds the kernels' sources, NVRTC and the headers that go with it."""
 
 import functools
-import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dqgemm.runtime.kernel import CompileError
+import torch
 
-CUDA_MAJOR = 13
+from dqgemm.runtime.kernel import CompileError
+from dqgemm.runtime.nvrtc import Nvrtc
+from dqgemm.runtime.sources import digest
+
+OLDEST_CUDA = (12, 8)
 PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = PACKAGE / "_kernels" if (PACKAGE / "_kernels").is_dir() else PACKAGE.parent / "csrc" / "kernels"
+
+# Where pip puts NVRTC and CUDA's own headers, for each major version of CUDA.
+LIBRARIES = {13: "nvidia/cu13/lib/libnvrtc.so.13", 12: "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"}
+CUDA_INCLUDES = {13: "nvidia/cu13/include", 12: "nvidia/cuda_runtime/include"}
 
 
 class Headers(NamedTuple):
     name: str
     requirement: str  # what pip installs them by
-    folder: str  # where that puts them
+    folder: str | None  # where that puts them; None for the folder that goes with NVRTC's version
     version_file: str
     toolkit_name: str | None  # cuda.pathfinder's name for a CUDA toolkit's copy
 
 
 CUTLASS = Headers("CUTLASS", "nvidia-cutlass==4.2.*", "cutlass_library/source/include", "cutlass/version.h", None)
 CCCL = Headers("CCCL", "nvidia-cuda-cccl==13.0.*", "nvidia/cu13/include/cccl", "cuda/std/__cccl/version.h", "cccl")
-CUDART = Headers("CUDA headers", "cuda-toolkit[cudart]==13.*", "nvidia/cu13/include", "cuda_runtime_api.h", "cudart")
+CUDART = Headers("CUDA headers", "cuda-toolkit[cudart]", None, "cuda_runtime_api.h", "cudart")
 HEADERS = (CUTLASS, CCCL, CUDART)  # in include order
 
 
 class Compiler(NamedTuple):
-    version: str
+    major: int
+    minor: int
     library: Path
+
+    @property
+    def version(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+def usable_majors() -> list[int]:
+    """The versions of CUDA whose binaries load wherever this PyTorch runs, newest first.
+
+    A driver loads binaries of its own major version and older ones, and PyTorch needs a driver of at least its own.
+    """
+    newest = int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else max(LIBRARIES)
+    return [major for major in LIBRARIES if major <= newest]
+
+
+@functools.cache
+def find_compiler() -> Compiler:
+    """The first suitable NVRTC among pip's packages, or else the system's."""
+    majors, rejected = usable_majors(), []
+    for library in _libraries():
+        try:
+            found = Compiler(*Nvrtc(str(library)).version(), library)
+        except OSError as error:
+            rejected.append(str(error))
+            continue
+        if found.major in majors and found[:2] >= OLDEST_CUDA:
+            return found
+        rejected.append(f"{library} is NVRTC {found.version}")
+    built_for = tuple(map(int, torch.version.cuda.split(".")[:2])) if torch.version.cuda else (majors[0], 0)
+    if built_for < OLDEST_CUDA:
+        advice = f"this PyTorch is for CUDA {torch.version.cuda}; install one for CUDA 12.8 or later"
+    else:
+        advice = "pip install 'cuda-toolkit[nvrtc,cudart]=={}.{}.*'".format(*built_for)
+    raise CompileError("\n".join([f"no suitable NVRTC found: {advice}", *rejected]))
+
+
+def _libraries() -> Iterator[Path]:
+    for entry in sys.path:
+        yield from (path.resolve() for name in LIBRARIES.values() if (path := Path(entry, name)).is_file())
+    if _may_use_toolkit():
+        from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+        try:
+            yield Path(load_nvidia_dynamic_lib("nvrtc").abs_path)
+        except DynamicLibNotFoundError:
+            return
+
+
+def _may_use_toolkit() -> bool:
+    """In CI, a CUDA toolkit would hide a missing dependency."""
+    return not os.environ.get("CI")
 
 
 def find_headers(headers: Headers) -> Path:
     """Looks by path, since importing CUTLASS's Python package writes into the working directory."""
+    relative = headers.folder or CUDA_INCLUDES[find_compiler().major]
     for entry in sys.path:
-        folder = Path(entry, headers.folder)
+        folder = Path(entry, relative)
         if (folder / headers.version_file).is_file():
             return folder.resolve()
-    if headers.toolkit_name and not os.environ.get("CI"):  # there, a toolkit would hide a missing dependency
+    if headers.toolkit_name and _may_use_toolkit():
         from cuda.pathfinder import find_nvidia_header_directory
 
         toolkit = find_nvidia_header_directory(headers.toolkit_name)
         if toolkit and Path(toolkit, headers.version_file).is_file():
             return Path(toolkit)
-    raise CompileError(f"{headers.name} not found: pip install '{headers.requirement}'")
-
-
-@functools.cache
-def find_compiler() -> Compiler:
-    install = f"pip install 'cuda-bindings=={CUDA_MAJOR}.*' 'cuda-toolkit[nvrtc]=={CUDA_MAJOR}.*'"
-    try:
-        from cuda.bindings import nvrtc
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        library = load_nvidia_dynamic_lib("nvrtc").abs_path
-        _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, OSError, RuntimeError) as error:
-        raise CompileError(f"NVRTC not found: {install}\n{error}") from error
-    if major != CUDA_MAJOR:
-        raise CompileError(f"found NVRTC {major}.{minor}, but dqgemm needs CUDA {CUDA_MAJOR}: {install}")
-    return Compiler(f"{major}.{minor}", Path(library))
+    version = "" if headers.folder else f"=={find_compiler().version}.*"
+    raise CompileError(f"{headers.name} not found: pip install '{headers.requirement}{version}'")
 
 
 @functools.cache
@@ -70,26 +115,10 @@ def include_folders() -> tuple[Path, ...]:
     return tuple(find_headers(headers) for headers in HEADERS)
 
 
-def digest(parts: Iterable[str | bytes]) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        data = part.encode() if isinstance(part, str) else part
-        total.update(len(data).to_bytes(8, "little"))
-        total.update(data)
-    return total.hexdigest()
-
-
-@functools.cache
-def folder_digest(root: Path) -> str:
-    """Covers every file's name and contents, but not timestamps or where the folder lies."""
-    files = sorted(Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    return digest(part for file in files for part in (str(file.relative_to(root)), file.read_bytes()))
-
-
 @functools.cache
 def fingerprint() -> str:
-    """Identifies everything outside dqgemm that a binary depends on."""
+    """Identifies NVRTC and the releases of the headers."""
     compiler = find_compiler()
     patch_release = str(compiler.library.stat().st_size)  # NVRTC reports only major.minor
     versions = [(find_headers(headers) / headers.version_file).read_bytes() for headers in HEADERS]
-    return digest([compiler.version, patch_release, *versions, folder_digest(find_headers(CUTLASS))])
+    return digest([compiler.version, patch_release, *versions])

@@ -1,10 +1,10 @@
 import pytest
 
-from dqgemm.runtime import cache, compiler, nvrtc, toolchain
+from dqgemm.runtime import cache, compiler, helper, sources, toolchain
 
 
 class Sandbox:
-    """The compiler with its own sources and cache, counting the calls of NVRTC in this process."""
+    """The compiler with its own sources and cache, counting the kernels that this process has compiled."""
 
     def __init__(self, root):
         self.sources, self.cache, self.prebuilt = root / "sources", root / "cache" / "kernels", root / "prebuilt"
@@ -18,8 +18,10 @@ class Sandbox:
     def restart(self):
         """Forgets what a new process would not know."""
         compiler._in_memory.clear()
-        for cached in (toolchain.folder_digest, toolchain.fingerprint, toolchain.include_folders, cache._warn_once):
-            cached.cache_clear()
+        for module in (cache, sources, toolchain):
+            for function in vars(module).values():
+                if hasattr(function, "cache_clear"):
+                    function.cache_clear()
 
     def entries(self):
         return sorted(self.cache.glob("*" + cache.SUFFIX))
@@ -27,7 +29,7 @@ class Sandbox:
 
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch):
-    sandbox, run = Sandbox(tmp_path), nvrtc.run
+    sandbox, run = Sandbox(tmp_path), helper.run
 
     def counted(*arguments):
         sandbox.builds += 1
@@ -37,6 +39,6 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain, "SOURCES", sandbox.sources)
     monkeypatch.setattr(compiler, "PREBUILT", sandbox.prebuilt)
     monkeypatch.setattr(compiler, "_in_memory", {})
-    monkeypatch.setattr(nvrtc, "run", counted)
+    monkeypatch.setattr(helper, "run", counted)
     yield sandbox
     sandbox.restart()

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from dqgemm.runtime import Compiled, Kernel, cache, compile_kernel, nvrtc
+from dqgemm.runtime import Compiled, Kernel, cache, compile_kernel, helper
 
 FILL = Kernel("fill.cuh", "fill<0>")
-SAMPLE = Compiled(b"\x7fELF\0\0\n\xff", "symbol", "two\nlines")
+SAMPLE = Compiled(b"\x7fELF\0\0\n\xff", "symbol", "two\nlines", "13.0")
 FORK = multiprocessing.get_context("fork")
 FORKS = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -105,7 +105,7 @@ def test_of_sixteen_processes_on_a_cold_cache_one_compiles(sandbox):
 
 
 @FORKS
-@pytest.mark.parametrize("step", [(nvrtc, "run"), (Path, "replace")], ids=["compiling", "publishing"])
+@pytest.mark.parametrize("step", [(helper, "run"), (Path, "replace")], ids=["compiling", "publishing"])
 def test_a_killed_builder_leaves_no_entry_and_blocks_nobody(sandbox, monkeypatch, step):
     monkeypatch.setattr(cache, "LOCK_TIMEOUT_SECONDS", -1)  # wait for ever
     reached = FORK.Event()

@@ -7,6 +7,7 @@ import torch
 
 from dqgemm import _C
 from dqgemm.cli import main
+from dqgemm.experts import kernels as experts
 from dqgemm.gemm.cuda import variants
 from dqgemm.runtime import Kernel, compile_kernel, toolchain
 
@@ -21,6 +22,7 @@ def requests(monkeypatch):
         return [Kernel("fill.cuh", "fill<0>"), Kernel("fill.cuh", "fill<1>")]
 
     monkeypatch.setattr(variants, "kernels", kernels)
+    monkeypatch.setattr(experts, "kernels", lambda dtypes: [])
     return requests
 
 
@@ -57,7 +59,7 @@ def test_precompile_fills_the_cache_with_the_default_format(sandbox, requests, c
     assert "4 kernels are ready" in capsys.readouterr().out
     sandbox.restart()
     compile_kernel(Kernel("fill.cuh", "fill<1>"), "sm_90a")
-    assert (sandbox.builds, len(sandbox.entries())) == (0, 4)
+    assert (sandbox.builds, len(sandbox.entries())) == (4, 4)
 
 
 def test_precompile_filters_and_output(sandbox, requests):

@@ -1,19 +1,23 @@
 import logging
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from dqgemm.runtime import CompileError, Kernel, compile_all, compile_kernel, compiler, toolchain
+from tests.runtime.machine_code import instructions
 
 FILL = Kernel("fill.cuh", "fill<0>")
 ATOMS = str(Path(__file__).parent / "atoms.cuh")
 
 
 def test_compiles_once_and_logs_it(sandbox, caplog):
-    with caplog.at_level(logging.INFO, "dqgemm"):
+    with caplog.at_level(logging.DEBUG, "dqgemm"):
         compiled = compile_kernel(FILL, "sm_80")
         assert compile_kernel(FILL, "sm_80") is compiled
         sandbox.restart()
@@ -48,21 +52,47 @@ def test_an_included_files_contents_count_and_its_timestamp_does_not(sandbox):
     assert compile_kernel(FILL, "sm_80").cubin != before.cubin
 
 
-def test_cutlass_is_in_the_key(sandbox, tmp_path, monkeypatch):
+def test_the_included_part_of_cutlass_is_in_the_key(sandbox, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "PRECOMPILED", [])
     cutlass = tmp_path / "site" / toolchain.CUTLASS.folder / "cutlass"
     cutlass.mkdir(parents=True)
     (cutlass / "version.h").touch()
     monkeypatch.syspath_prepend(tmp_path / "site")
-    for contents in ("// one", "// two"):
-        (cutlass / "any.h").write_text(contents)
+    (cutlass / "outer.h").write_text('#include "inner.h"\n')
+    (sandbox.sources / "value.cuh").write_text("#include <cutlass/outer.h>\nconstexpr int kValue = 1;\n")
+    for name, contents, builds in [("inner.h", "// one", 1), ("inner.h", "// two", 2), ("unused.h", "// three", 2)]:
+        (cutlass / name).write_text(contents)
         sandbox.restart()
         compile_kernel(FILL, "sm_80")
-    assert sandbox.builds == 2
+        assert sandbox.builds == builds
+
+
+def test_a_file_that_is_not_included_is_not_in_the_key(sandbox):
+    compiler.export([(FILL, "sm_80")], sandbox.prebuilt)
+    shutil.rmtree(sandbox.cache)
+    (sandbox.sources / "other.cuh").write_text("// new\n")
+    sandbox.restart()
+    compile_kernel(FILL, "sm_80")
+    assert sandbox.builds == 1
+
+
+def test_a_precompiled_header_is_shared_and_changes_no_instruction(sandbox, monkeypatch):
+    """Warnings in a header are printed when it is parsed, and so show whether it was."""
+    (sandbox.sources / "noisy.h").write_text("#pragma once\n#warning parsed\n")
+    (sandbox.sources / "value.cuh").write_text("#include <cute/config.hpp>\nconstexpr int kValue = 1;\n")
+    monkeypatch.setattr(compiler, "PRECOMPILED", ["noisy.h"])
+    built = []
+    for _ in range(2):
+        built.append(compile_kernel(FILL, "sm_80"))
+        shutil.rmtree(sandbox.cache)
+        sandbox.restart()
+    assert ["parsed" in compiled.log for compiled in built] == [True, False]
+    assert instructions(built[0]) == instructions(built[1]) != []
 
 
 def test_the_compiler_is_in_the_key(sandbox, monkeypatch):
     compile_kernel(FILL, "sm_80")
-    newer = toolchain.find_compiler()._replace(version="13.99")
+    newer = toolchain.find_compiler()._replace(minor=99)
     monkeypatch.setattr(toolchain, "find_compiler", lambda: newer)
     sandbox.restart()
     compile_kernel(FILL, "sm_80")
@@ -107,10 +137,11 @@ def test_serialized_wgmma_fails(sandbox):
 @pytest.mark.parametrize("headers", toolchain.HEADERS, ids=lambda headers: headers.name)
 def test_missing_headers_name_their_package(headers, monkeypatch):
     monkeypatch.setenv("CI", "true")
+    toolchain.find_compiler()
     monkeypatch.setattr(sys, "path", [])
     with pytest.raises(CompileError) as error:
         toolchain.find_headers(headers)
-    assert f"pip install '{headers.requirement}'" in str(error.value)
+    assert f"pip install '{headers.requirement}" in str(error.value)
 
 
 def test_compile_all_keeps_order_and_fills_the_cache(sandbox):
@@ -119,7 +150,7 @@ def test_compile_all_keeps_order_and_fills_the_cache(sandbox):
     sandbox.restart()
     assert built == [compile_kernel(*job) for job in jobs]
     assert [compiled.symbol for compiled in built] == [f"_Z4fillILi{index}EEvPi" for index in (2, 1, 2)]
-    assert (sandbox.builds, len(sandbox.entries())) == (0, 2)
+    assert (sandbox.builds, len(sandbox.entries())) == (2, 2)
     assert compile_all([]) == []
 
 
@@ -133,12 +164,11 @@ def test_prebuilt_kernels_need_no_compiler(sandbox, monkeypatch):
     expected = compile_kernel(FILL, "sm_80")
     shutil.rmtree(sandbox.cache)
     sandbox.restart()
-    toolchain.find_compiler.cache_clear()
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(toolchain, "_libraries", list)
 
     assert compile_kernel(FILL, "sm_80") == expected
     assert not sandbox.cache.exists()
-    with pytest.raises(CompileError, match="NVRTC not found: pip install"):
+    with pytest.raises(CompileError, match="no suitable NVRTC found: pip install"):
         compile_kernel(FILL, "sm_86")
 
 
@@ -152,7 +182,7 @@ def test_prebuilt_kernels_of_other_sources_are_ignored(sandbox):
 
 def test_cccl_may_be_installed_apart_from_cudas_headers(sandbox, tmp_path, monkeypatch):
     cuda_headers = toolchain.find_headers(toolchain.CUDART)
-    apart = tmp_path / "site" / toolchain.CUDART.folder
+    apart = tmp_path / "site" / toolchain.CUDA_INCLUDES[toolchain.find_compiler().major]
     apart.mkdir(parents=True)
     for entry in cuda_headers.iterdir():
         if entry.name != "cccl":
@@ -161,3 +191,36 @@ def test_cccl_may_be_installed_apart_from_cudas_headers(sandbox, tmp_path, monke
     sandbox.restart()
     (sandbox.sources / "cute.cuh").write_text("#include <cute/util/type_traits.hpp>\n__global__ void nothing() {}\n")
     assert compile_kernel(Kernel("cute.cuh", "nothing"), "sm_80").cubin
+
+
+@pytest.mark.parametrize(("built_by", "pytorch", "used"), [("13.0", "12.8", False), ("12.8", "13.0", True)])
+def test_prebuilt_kernels_are_used_only_if_pytorchs_driver_loads_them(sandbox, monkeypatch, built_by, pytorch, used):
+    shipped = compile_kernel(FILL, "sm_80")._replace(compiler=built_by, log="shipped")
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "compile_kernel", lambda *job: shipped)
+        compiler.export([(FILL, "sm_80")], sandbox.prebuilt)
+    compiler._in_memory.clear()
+    monkeypatch.setattr(torch.version, "cuda", pytorch)
+    assert (compile_kernel(FILL, "sm_80") == shipped) == used
+
+
+@pytest.mark.parametrize(
+    ("pytorch", "installed", "outcome"),
+    [
+        ("12.8", ["13.0", "12.8"], "12.8"),
+        ("13.0", ["12.6", "13.2"], "13.2"),
+        (None, ["12.9"], "12.9"),
+        ("12.8", ["13.0"], "pip install 'cuda-toolkit[nvrtc,cudart]==12.8.*'"),
+        ("12.6", ["12.6"], "install one for CUDA 12.8 or later"),
+        (None, ["12.6"], "pip install 'cuda-toolkit[nvrtc,cudart]==13.0.*'"),
+    ],
+)
+def test_the_compiler_suits_pytorch(monkeypatch, pytorch, installed, outcome):
+    monkeypatch.setattr(torch.version, "cuda", pytorch)
+    monkeypatch.setattr(toolchain, "_libraries", lambda: installed)
+    monkeypatch.setattr(toolchain, "Nvrtc", lambda name: SimpleNamespace(version=lambda: map(int, name.split("."))))
+    if outcome in installed:
+        assert toolchain.find_compiler.__wrapped__().version == outcome
+    else:
+        with pytest.raises(CompileError, match=re.escape(outcome)):
+            toolchain.find_compiler.__wrapped__()

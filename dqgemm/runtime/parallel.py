@@ -1,0 +1,90 @@
+"""Compiles many kernels at once: while the caller waits, or in the background before they are needed."""
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+from dqgemm.runtime.compiler import Job, compile_kernel, find_kernel
+from dqgemm.runtime.cores import usable_cores
+from dqgemm.runtime.device import device_facts, load
+from dqgemm.runtime.kernel import Compiled, Kernel
+
+logger = logging.getLogger("dqgemm")
+
+
+class _Background:
+    """A queue of kernels, and threads that live while it has any."""
+
+    def __init__(self) -> None:
+        self.paused = threading.Lock()  # held by a caller that is using all the cores itself
+        self._lock = threading.Lock()
+        self._queue: deque[Job] = deque()
+        self._seen: set[Job] = set()
+        self._threads = 0
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            new = [job for job in dict.fromkeys(jobs) if job not in self._seen]
+            self._seen.update(new)
+            self._queue += new
+            # One core is left for the model, or for a kernel that it needs now.
+            for _ in range(min(len(new), usable_cores() - 1 - self._threads) if new else 0):
+                threading.Thread(target=self._work, name="dqgemm-compile", daemon=True).start()
+                self._threads += 1
+
+    def _work(self) -> None:
+        while job := self._next():
+            try:
+                compile_kernel(*job)
+            except Exception as error:  # a call that needs this kernel will try again, and raise
+                logger.debug("could not compile %s ahead of need: %s", job[0].entry, error)
+
+    def _next(self) -> Job | None:
+        with self.paused, self._lock:
+            if self._queue:
+                return self._queue.popleft()
+            self._threads -= 1
+            return None
+
+
+_background = _Background()
+os.register_at_fork(after_in_child=_background.__init__)  # type: ignore[misc]  # a child has none of the threads
+
+
+def compile_ahead(kernels: Iterable[Kernel], arch: str) -> None:
+    """Starts to compile these kernels in the background, in order, and returns at once.
+
+    A caller that needs one of them does not wait for its turn: compile_kernel starts it, or joins it if it has begun.
+    """
+    choice = os.environ.get("DQGEMM_COMPILE_AHEAD") or "1"
+    if choice not in ("0", "1"):
+        raise ValueError(f"DQGEMM_COMPILE_AHEAD must be '0' or '1', not {choice!r}")
+    if choice == "1":
+        _background.add((kernel, arch) for kernel in kernels)
+
+
+def compile_all(jobs: Iterable[Job], workers: int | None = None, progress: bool = False) -> list[Compiled]:
+    """compile_kernel for each job, in order, `workers` at a time (by default one for each usable core).
+
+    With `progress`, a bar on standard error counts the kernels that have to be compiled, if there are any.
+    """
+    jobs = list(jobs)
+    if missing := [job for job in dict.fromkeys(jobs) if not find_kernel(*job)]:
+        bar = tqdm(total=len(missing), desc="Compiling dqgemm's GPU kernels", unit="kernel", disable=not progress)
+        with bar, _background.paused, ThreadPoolExecutor(workers or usable_cores()) as pool:
+            for _ in pool.map(lambda job: compile_kernel(*job), missing):  # map cancels the rest when one fails
+                bar.update()
+    return [compile_kernel(*job) for job in jobs]
+
+
+def load_all(kernels: Iterable[Kernel], index: int, progress: bool = True) -> None:
+    """Compiles the kernels if need be, and loads them on a GPU, so that no launch of theirs waits for either."""
+    kernels, arch = list(kernels), device_facts(index).arch
+    compile_all(((kernel, arch) for kernel in kernels), progress=progress)
+    for kernel in kernels:
+        load(kernel, index)  # type: ignore[arg-type]  # mypy takes a class for unhashable
