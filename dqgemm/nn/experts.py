@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dqgemm.experts.operators import dequantize_expert, pack_experts, padded_rows, run_experts
 from dqgemm.gemm.checks import check_gated
-from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
+from dqgemm.nn.packed_module import PackedModule, refuse_act_order
 from dqgemm.quant import PackedWeight, empty_packed, join
 from dqgemm.quant.interleave import deinterleave_records
 
@@ -18,6 +20,8 @@ class QuantExperts(PackedModule):
 
     The constructor makes experts of zeros, to load a state dict into. `dtype` is that of the scales.
     """
+
+    _takes_act_order = False  # the grouped GEMM reads each token's columns in their natural order
 
     def __init__(
         self,
@@ -36,7 +40,7 @@ class QuantExperts(PackedModule):
         check_gated(activation)
         if min(sizes := (num_experts, hidden_size, intermediate_size)) < 1:
             raise ValueError(f"num_experts, hidden_size and intermediate_size must be positive, but are {sizes}")
-        dtype = dtype or torch.get_default_dtype()
+        dtype = self._weight_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
         self.bits, self.group_size, self.activation = bits, group_size, activation
         for prefix, rows, columns in (
@@ -69,6 +73,7 @@ class QuantExperts(PackedModule):
         count, hidden, intermediate = down.shape
         layer = cls(count, hidden, intermediate, bits=bits, group_size=group_size, activation=activation, device="meta")
         packed_gate_up, packed_down = pack_experts(gate_up, down, bits, group_size, symmetric)
+        layer._weight_dtype = down.dtype
         layer._set_packed("gate_up_", packed_gate_up)
         layer._set_packed("down_", packed_down)
         return layer
@@ -76,7 +81,9 @@ class QuantExperts(PackedModule):
     @property
     def packed(self) -> tuple[PackedWeight, PackedWeight]:
         """All experts' gate_up weights stacked into one, and their down weights into another."""
-        return self._get_packed("gate_up_"), self._get_packed("down_")
+        stacks = self._get_packed("gate_up_"), self._get_packed("down_")
+        refuse_act_order(stacks)  # the buffers may have been swapped
+        return stacks
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] and down [E, H, I], as float32."""
@@ -85,7 +92,13 @@ class QuantExperts(PackedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], [..., k] and [..., k] -> [..., H]. An index that names no expert contributes nothing."""
+        if needs_rounding(hidden_states, self._weight_dtype):
+            return QuantExperts.forward(self, hidden_states.to(COMPUTE_DTYPE), top_k_index, top_k_weights).float()
         return run_experts(hidden_states, *self.packed, top_k_index, top_k_weights, self.activation)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        refuse_act_order(map(self._get_packed, self._slots))
 
     def extra_repr(self) -> str:
         return (

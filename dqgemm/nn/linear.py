@@ -1,6 +1,5 @@
 """QuantLinear: nn.Linear with a packed int4 or int8 weight."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from dqgemm.gemm.checks import check_bias
 from dqgemm.gemm.linear import linear
 from dqgemm.gemm.operators import dequantize_op
+from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
 from dqgemm.nn.packed_module import PackedModule
 from dqgemm.nn.weight_view import WeightView
 from dqgemm.quant import PackedWeight, QuantizedWeight, check_packed, dequantize, empty_packed, prepack, quantize
@@ -120,6 +120,8 @@ class QuantLinear(PackedModule, nn.Linear):
         return dequantize(self.packed)
 
     def forward(self, input: Tensor) -> Tensor:
+        if needs_rounding(input, self._weight_dtype):
+            return QuantLinear.forward(self, input.to(COMPUTE_DTYPE)).float()
         try:
             bias = self._parameters["bias"]  # Module.__getattr__ takes half a microsecond
         except KeyError:  # pruning and parametrizations put it elsewhere
@@ -131,10 +133,6 @@ class QuantLinear(PackedModule, nn.Linear):
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"bits={self.bits}, group_size={self.group_size}, symmetric={not self._slots[''].format.has_zeros}"
         )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._weight_dtype = fn(self.get_buffer("words").new_empty(0, dtype=self._weight_dtype)).dtype
-        return super()._apply(fn, recurse)
 
 
 def linear_class(module: nn.Module) -> type | None:

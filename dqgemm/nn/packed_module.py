@@ -1,12 +1,13 @@
 """What QuantLinear and QuantExperts share: packed weights kept as ordinary buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from dqgemm.nn.markers import FLOAT_NAMES, is_marker
 from dqgemm.quant import PackedWeight, WeightFormat
 from dqgemm.quant.header import TENSORS, checked_weight, read_header, write_header
 from dqgemm.quant.storage import ALIGNMENT, allocate
@@ -22,6 +23,9 @@ class _Slot(NamedTuple):
 
 class PackedModule(nn.Module):
     """Keeps each weight in buffers named `prefix` + header, words, records, exponent, columns and g_idx."""
+
+    _takes_act_order = True
+    _weight_dtype = torch.bfloat16  # that which a float layer's weight would have: it follows casts of the module
 
     def __init__(self) -> None:
         nn.Module.__init__(self)  # not nn.Linear's, which would allocate a float weight
@@ -74,7 +78,8 @@ class PackedModule(nn.Module):
             return tensor if moved is flat else moved.view(tensor.shape)
 
         for prefix in self._slots:
-            self._get_packed(prefix)  # checks a swapped header before it is rewritten below
+            words = self._get_packed(prefix).words  # checks a swapped header before it is rewritten below
+        self._weight_dtype = fn(words.new_empty(0, dtype=self._weight_dtype)).dtype
         super()._apply(move_only, recurse)
         for prefix, slot in self._slots.items():
             header = self.get_buffer(slot.keys[0])
@@ -89,6 +94,8 @@ class PackedModule(nn.Module):
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
             saved = {name: _read_state(state_dict, prefix, slot) for name, slot in self._slots.items()}
+            if not self._takes_act_order:
+                refuse_act_order(packed for packed in saved.values() if packed is not None)
             for name, parameter in self.named_parameters(recurse=False):
                 if (shape := state_dict.get(prefix + name, parameter).shape) != parameter.shape:
                     raise ValueError(f"its {name} has shape {[*shape]}, but the layer's has {[*parameter.shape]}")
@@ -99,6 +106,8 @@ class PackedModule(nn.Module):
         for name, packed in saved.items():
             if packed is None:
                 continue
+            if is_marker(state_dict.get(marker := prefix + FLOAT_NAMES[name])):
+                del state_dict[marker]
             own, keys = self._slots[name].format, self._slots[name].keys
             act_order = packed.g_idx is not None
             state_dict.update({prefix + k: t for k, t in zip(keys[1:], packed[1:], strict=True) if t is not None})
@@ -108,6 +117,12 @@ class PackedModule(nn.Module):
             elif packed.format != own or act_order != (self._buffers[keys[-1]] is not None):
                 self._set_packed(name, allocate(packed.format, act_order, self.get_buffer(keys[1]).device))
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+
+def refuse_act_order(stacks: Iterable[PackedWeight]) -> None:
+    for stack in stacks:
+        if stack.columns is not None or stack.g_idx is not None:
+            raise ValueError("stacked experts cannot have act-order (columns and g_idx)")
 
 
 def _is_readable(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from dqgemm.gemm.linear import linear
 from dqgemm.gemm.operators import dequantize_op
+from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.header import flatten_weight
 
@@ -44,6 +45,8 @@ class WeightView(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and len(args) > 1 and isinstance(args[1], cls) and not isinstance(args[0], cls):
+            if needs_rounding(args[0], args[1].dtype):
+                return linear(args[0].to(COMPUTE_DTYPE), args[1].packed, *args[2:], **kwargs).float()
             return linear(args[0], args[1].packed, *args[2:], **kwargs)
         if func in (Tensor.__setitem__, Tensor.data.__set__) and isinstance(args[0], cls):  # type: ignore[attr-defined]
             raise RuntimeError(_READ_ONLY)

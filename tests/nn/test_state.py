@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from dqgemm import QuantExperts, QuantLinear
+from dqgemm import QuantExperts, QuantizedWeight, QuantLinear, prepack, unpack
+from dqgemm.quant.header import packed_state
 from dqgemm.quant.packed import LAYOUT_VERSION
 from tests.layers import BF16, IN, OUT, assert_same_state, randn, random_layer, snapshot
 
@@ -155,6 +156,21 @@ class TestRefusedStatesChangeNothing:
         state = act_order_layer().state_dict()
         state["columns"][0] = IN
         assert_refused(random_layer(), state, "out of range")
+
+
+def test_experts_refuse_act_order_however_it_arrives():
+    experts, inputs = Experts().random(), Experts().inputs()
+    shuffled = unpack(experts.packed[1])
+    shuffled = prepack(
+        QuantizedWeight(shuffled.codes, shuffled.scales, shuffled.zeros, 4, 128, torch.randperm(IN) // 128)
+    )
+    assert_refused(experts, experts.state_dict() | packed_state("down_", shuffled), "cannot have act-order")
+    order = {"down_columns": shuffled.columns, "down_g_idx": shuffled.g_idx}
+    with pytest.raises(ValueError, match="cannot have act-order"):
+        functional_call(experts, order, inputs)
+    experts._set_packed("down_", shuffled)
+    with pytest.raises(ValueError, match="cannot have act-order"):
+        pickle.loads(pickle.dumps(experts))
 
 
 def test_a_state_of_adapters_alone_leaves_the_weight(kind):
