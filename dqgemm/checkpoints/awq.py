@@ -9,15 +9,8 @@ from dqgemm.checkpoints.reader import Declared, ForeignReader, Parts, split_word
 class AwqReader(ForeignReader):
     markers, others = ("qweight", "qzeros"), ("scales",)
 
-    def __init__(self, settings: Settings) -> None:
-        for key in ("version", "format", "checkpoint_format"):
-            settings.choice(key, "gemm")
-        if settings.get("backend", str, "") == "llm-awq":
-            raise ValueError("the llm-awq layout is not supported, only AutoAWQ's gemm")
-        if (bits := settings.get("bits w_bit", int)) != 4:
-            raise ValueError(f"AWQ's gemm layout has 4 bits, not {bits}")
-        required = ("qweight", "scales", *["qzeros"] * settings.get("zero_point", bool, True))
-        super().__init__([Declared(bits, settings.get("group_size q_group_size", int), required)])
+    def __init__(self, *schemes: Settings) -> None:
+        super().__init__([_declared(settings) for settings in schemes])
 
     def shapes(self, parts: Parts, rows: int, columns: int, bits: int, groups: int) -> dict[str, tuple[int, ...]]:
         words = word_count(rows, bits)
@@ -29,3 +22,14 @@ class AwqReader(ForeignReader):
             return split_words(words, bits).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)[:rows]
 
         return by_row(parts["qweight"]), parts["scales"].T, by_row(parts["qzeros"]) if "qzeros" in parts else None
+
+
+def _declared(settings: Settings) -> Declared:
+    for key in ("version", "format", "checkpoint_format"):
+        settings.choice(key, "gemm")
+    if settings.get("backend", str, "") == "llm-awq":
+        raise ValueError("the llm-awq layout is not supported, only AutoAWQ's gemm")
+    if (bits := settings.get("bits w_bit", int)) != 4:
+        raise ValueError(f"AWQ's gemm layout has 4 bits, not {bits}")
+    required = ("qweight", "scales", *["qzeros"] * settings.get("zero_point", bool, True))
+    return Declared(bits, settings.get("group_size q_group_size", int), required)

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, grouped into the weights that they stand for."""
 
+import os
 import pickle
 import zipfile
 from collections.abc import Callable, Sequence
@@ -11,13 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from dqgemm.checkpoints.config import read_json
 from dqgemm.checkpoints.errors import CheckpointError, blame
+from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
+from dqgemm.nn.markers import FLOAT_NAMES, is_marker
 from dqgemm.quant import PackedWeight
-
-# The float tensor that a packed weight replaces, by the prefix of its parts' names.
-_REPLACED = {"": "weight", "gate_up_": "gate_up_proj", "down_": "down_proj"}
 
 
 @dataclass
@@ -57,13 +58,10 @@ class Checkpoint:
 
     def __init__(self, files: Sequence[Path], reader: Reader | None, allow_pickle: bool = False) -> None:
         self.reader, self.folder = reader, files[0].parent
-        self.tensors: dict[str, Tensor] = {}
-        self._files: dict[str, Path] = {}
-        for file in files:
-            for key, tensor in _read_tensors(file, allow_pickle).items():
-                if self._files.setdefault(key, file) != file:
-                    raise CheckpointError(f"{file}: {key} is also in {self._files[key].name}")
-                self.tensors[key] = tensor
+        shards = {file: _read_tensors(file, allow_pickle) for file in files}
+        self._files = _locate(shards)
+        ignored = reader.ignored if reader else ()
+        self.tensors = {key: shards[file][key] for key, file in self._files.items() if not key.endswith(ignored)}
         self.weights = self._group()
         self.is_quantized = any(isinstance(weight, Quantized) for weight in self.weights.values())
         if reader and not self.is_quantized:
@@ -76,13 +74,16 @@ class Checkpoint:
         reader = self.reader or NativeReader()
         for key in self.tensors:
             module, dot, last = key.rpartition(".")
-            for prefix, replaced in _REPLACED.items():
+            for prefix, replaced in FLOAT_NAMES.items():
                 if key in remaining and last.startswith(prefix) and last.removeprefix(prefix) in reader.markers:
                     keys = {part: module + dot + prefix + part for part in reader.markers + reader.others}
                     parts = {part: remaining.pop(key) for part, key in keys.items() if key in remaining}
                     where = f"{self._files[key]}: {module}"
                     weights[module + dot + replaced] = Quantized([keys[part] for part in parts], where, reader, parts)
         for key, tensor in remaining.items():
+            if key in weights and is_marker(tensor):
+                weights[key].keys.append(key)
+                continue
             if key in weights:
                 raise CheckpointError(f"{weights[key].where}: it has both a quantized and a float weight")
             where = f"{self._files[key]}: {key}"
@@ -90,6 +91,31 @@ class Checkpoint:
                 raise CheckpointError(f"{where}: it is quantized, but no quantization config describes that format")
             weights[key] = Plain([key], where, tensor, tensor.detach)
         return weights
+
+
+def _locate(shards: dict[Path, dict[str, Tensor]]) -> dict[str, Path]:
+    """The file of each tensor. Where a shard still holds a superseded copy, the index decides."""
+    files: dict[str, Path] = {}
+    indexed = None
+    for file, tensors in shards.items():
+        for key in tensors:
+            if files.setdefault(key, file) != file:
+                indexed = indexed or _indexed_files(shards)
+                if key not in indexed:
+                    raise CheckpointError(f"{file}: {key} is also in {files[key].name}")
+                files[key] = indexed[key]
+    return files
+
+
+def _indexed_files(shards: dict[Path, dict[str, Tensor]]) -> dict[str, Path]:
+    """The file of each tensor by the index that describes these shards truly, if there is one."""
+    folder = Folder(os.path.commonpath([file.parent for file in shards]) or ".")
+    for index in folder.find("*.index*.json"):
+        places = read_json(index).get("weight_map")
+        files = {key: folder.path / str(name) for key, name in places.items()} if isinstance(places, dict) else {}
+        if set(files.values()) == shards.keys() and all(key in shards[file] for key, file in files.items()):
+            return files
+    return {}
 
 
 def _read_tensors(file: Path, allow_pickle: bool) -> dict[str, Tensor]:

@@ -7,6 +7,10 @@ from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Declared, ForeignReader, Parts, split_words, word_count
 
 _WEIGHT_ONLY = "dqgemm quantizes weights only"
+# A quantized KV cache's scales and zero points, which a 16-bit cache does not need. Early versions used the last form.
+_CACHE_SCALES = tuple(
+    f".{owner}_{part}" for owner in ("k", "v", "k_proj.output", "v_proj.output") for part in ("scale", "zero_point")
+)
 
 
 class CompressedTensorsReader(ForeignReader):
@@ -14,7 +18,8 @@ class CompressedTensorsReader(ForeignReader):
 
     def __init__(self, settings: Settings) -> None:
         settings.choice("format", "pack-quantized", "mixed-precision")
-        settings.forbid("kv_cache_scheme", _WEIGHT_ONLY)
+        if settings.get("kv_cache_scheme", dict, {}):
+            self.ignored = _CACHE_SCALES
         settings.forbid("transform_config", "it needs transforms at run time")
         Settings(settings.get("sparsity_config", dict, {})).choice("format", "dense")
         groups = settings.get("config_groups", dict)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dqgemm.checkpoints.auto_round import auto_round_reader
 from dqgemm.checkpoints.awq import AwqReader
 from dqgemm.checkpoints.compressed_tensors import CompressedTensorsReader
 from dqgemm.checkpoints.config import Settings, read_json
@@ -18,10 +19,11 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": GptqReader,
     "awq": AwqReader,
     "compressed-tensors": CompressedTensorsReader,
+    "auto-round": auto_round_reader,
     METHOD: NativeReader,
 }
 _SECTIONS = ("quantization_config", "compression_config")
-# Each with the method that it implies when it names none.
+# Files that may hold quantization settings, each with the method that it implies when it names none.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 
 
@@ -41,22 +43,32 @@ def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> R
         settings = None if section is None else Settings(section)
         method = settings and _method(settings, None)
 
+    sources = [path]
     for side_file, side_section in side_files.items():
         with blame(side_file):
             content = Settings(side_section)
             if settings is None:
-                path, settings, method = side_file, content, _method(content, SIDE_FILES[side_file.name])
-            elif method == "gptq" == _method(content, SIDE_FILES[side_file.name]):
-                # transformers drops the keys that it does not know, and the version of the zero points was one.
-                known = {key for key, _ in settings.items}
-                settings.items += [(key, value) for key, value in content.items if key not in known]
+                sources, settings, method = [side_file], content, _method(content, SIDE_FILES[side_file.name])
+            elif method != METHOD and method == _method(content, SIDE_FILES[side_file.name]):
+                sources.append(side_file)
+                _merge(settings, content)
     if settings is None:
         return None
-    with blame(path):
+    with blame(" and ".join(map(str, sources))):
         if method not in READERS:
             found = f"quant_method {method!r:.60} is not supported" if method else "quant_method is missing"
             raise ValueError(f"{found}: dqgemm reads {', '.join(READERS)} and float checkpoints")
         return READERS[method](settings)
+
+
+def _merge(settings: Settings, more: Settings) -> None:
+    """transformers drops the keys that it does not know from config.json, such as the version of GPTQ's zero points.
+
+    A key that both files have is kept twice, so that a reader which needs it raises if the values differ. Tables of
+    per-layer schemes are the exception: tools rewrite them, and each layer's tensors are checked against them anyway.
+    """
+    known = {key for key, _ in settings.items}
+    settings.items += [(key, value) for key, value in more.items if key not in known or not isinstance(value, dict)]
 
 
 def _method(settings: Settings, default: str | None) -> str | None:

@@ -23,6 +23,7 @@ class Scheme(NamedTuple):
 class Reader(ABC):
     markers: tuple[str, ...]  # any of these tensors shows that a layer is quantized
     others: tuple[str, ...]  # its remaining tensors
+    ignored: tuple[str, ...] = ()  # the endings of the names of tensors that no result depends on
 
     @abstractmethod
     def scheme(self, parts: Parts, shape: Shape) -> Scheme:

@@ -109,7 +109,6 @@ def test_settings_in_the_text_model_s_section(tmp_path):
         (compressed_config({"type": "float"}), "'float' is not supported"),
         (compressed_config({"strategy": "block"}), "'block' is not supported"),
         (compressed_config() | {"format": "int-quantized"}, "'int-quantized' is not supported"),
-        (compressed_config() | {"kv_cache_scheme": {"num_bits": 8}}, "weights only"),
         (compressed_config() | {"config_groups": {"a": {"input_activations": {"num_bits": 8}}}}, "weights only"),
         (compressed_config() | {"transform_config": {"config_groups": {}}}, "transforms"),
         (compressed_config() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
