@@ -16,7 +16,7 @@ class Call:
 
     args: list[Any]
     kwargs: dict[str, Any]
-    follower: "Call | None" = None  # takes this call's output as its first argument, which is None until then
+    follower: "Call | None" = None  # the next block's call, whose first argument is None until this one has run
 
     def run(self, block: nn.Module, weights: dict[str, Tensor]) -> None:
         """Run `block` with `weights` in place of its own, and hand the output on."""
@@ -82,5 +82,5 @@ def _hidden_states(output: Any) -> Any:
 
 
 def _with_own_input(args: Iterable[Any]) -> list[Any]:
-    """A block may add its result to its input in place."""
+    """The arguments with a copy of the first, because a block may add its result to its input in place."""
     return [arg.clone() if index == 0 and isinstance(arg, Tensor) else arg for index, arg in enumerate(args)]

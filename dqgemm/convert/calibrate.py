@@ -68,7 +68,7 @@ def calibrate(
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout, gradients or autocast, which would round the Hessians."""
+    """Turn off dropout, gradients and autocast. Autocast would round the Hessians."""
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()

@@ -31,7 +31,7 @@ def experts_activation(module: Any) -> str | None:
 
 
 def gated_activation(gate: Callable[[Tensor], Tensor]) -> str | None:
-    """Our name for gate(a) * b. transformers has several classes for each function, so their values tell."""
+    """Our name for gate(a) * b. transformers has several classes for each function, so compare values."""
     x = torch.linspace(-100, 100, 801, dtype=torch.float64, device="cpu")
     y = gate(x.clone())
     for name, (function, gated) in ACTIVATIONS.items():

@@ -23,7 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
 OUTPUT_LAYERS = ("lm_head", "embed_out", "classifier", "score", "qa_outputs")
-ROUTERS = ("gate", "router", "shared_expert_gate")
+ROUTERS = ("gate", "router", "router_gate", "shared_expert_gate")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -57,7 +57,7 @@ def quantize_model(
             "a lone layer cannot be replaced in place: use QuantLinear.from_float or QuantExperts.from_float"
         )
     check_scheme(bits, group_size)
-    layers = _choose_layers(model, skip)
+    layers = choose_layers(model, skip)
     if not layers:
         warnings.warn("Nothing was quantized: every linear layer is skipped, tied or quantized already", stacklevel=2)
         return model
@@ -77,7 +77,7 @@ def quantize_model(
 
 
 def _mark_as_quantized(config: Any, **scheme: int) -> None:
-    """Or transformers would load the saved model as a float one, and leave the layers that it does not find random."""
+    """Name our method in the config, so that transformers loads the saved model with our quantizer."""
     if hasattr(config, "save_pretrained") and not getattr(config, "quantization_config", None):
         config.quantization_config = {"quant_method": METHOD, "format_version": FORMAT_VERSION, **scheme}
 
@@ -96,7 +96,7 @@ def _converted(source: Any, packed: PackedWeight | None, bits: int, group_size: 
     return layer.train(source.training)
 
 
-def _choose_layers(model: nn.Module, skip: Skip | None) -> list[list[str]]:
+def choose_layers(model: nn.Module, skip: Skip | None) -> list[list[str]]:
     """For each layer to convert, every name under which the model holds it."""
     names: defaultdict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -108,7 +108,7 @@ def _choose_layers(model: nn.Module, skip: Skip | None) -> list[list[str]]:
     for layer, aliases in names.items():
         if layer in needed_in_float or any(is_skipped(name, layer) for name in aliases):
             continue
-        if _is_customized(layer):
+        if is_customized(layer):
             customized.append(aliases[0])
         elif all(weight.numel() for weight in _weights(layer)):
             chosen.append(aliases)
@@ -126,7 +126,7 @@ def _skip_rule(model: nn.Module, skip: Skip | None) -> Callable[[str, nn.Module]
         return skip
     if skip is None:
         heads = [module.get_output_embeddings() for module in _modules_with(model, "get_output_embeddings")]
-        return lambda name, layer: layer in heads or name.rpartition(".")[2] in OUTPUT_LAYERS + ROUTERS
+        return lambda name, layer: layer in heads or is_output_or_router(name)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     if unmatched := [pattern for pattern in patterns if not any(_matches(name, [pattern]) for name in names)]:
@@ -135,6 +135,12 @@ def _skip_rule(model: nn.Module, skip: Skip | None) -> Callable[[str, nn.Module]
             "A pattern matches whole parts of a dotted name, as 'layers.0' and '*_proj' do"
         )
     return lambda name, _: _matches(name, patterns)
+
+
+def is_output_or_router(name: str) -> bool:
+    """Some routers are modules with layers inside, such as Gemma 4's router.proj and Hunyuan's gate.wg."""
+    parts = name.split(".")
+    return parts[-1] in OUTPUT_LAYERS or any(part in ROUTERS for part in parts)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -170,7 +176,8 @@ def _place(parameter: Tensor) -> object:
     return (parameter.device, parameter.data_ptr()) if is_stored else id(parameter)
 
 
-def _is_customized(layer: nn.Module) -> bool:
+def is_customized(layer: nn.Module) -> bool:
+    """Whether the layer has a forward, hooks or state of its own, which a quantized layer would lose."""
     if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
         return True
     if is_fused_experts(layer):

@@ -80,7 +80,7 @@ def _text_config(model: Any) -> Any:
 
 @contextmanager
 def _plain_generation(model: Any) -> Iterator[None]:
-    """No penalty, stop rule or search of the model's own: transformers would merge those into any config we passed."""
+    """Clear the model's penalties, stop rules and search, which transformers would merge into any config we passed."""
     config = model.generation_config  # changed in place, because a wrapper such as PEFT's shares it
     special = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
     own, config.__dict__ = vars(config), vars(type(config)(**{name: getattr(config, name) for name in special}))
@@ -91,7 +91,7 @@ def _plain_generation(model: Any) -> Iterator[None]:
 
 
 def _own_text(model: Any, length: int, columns: int, progress: bool) -> list[Tensor]:
-    """Samples of the model's own distribution, from a generator of their own."""
+    """Text sampled from the model, with a private random generator so that it is the same every time."""
     if not hasattr(model, "generate"):
         raise TypeError(f"calibration='self' needs a model that generates text, unlike {type(model).__name__}")
     embedding = _embedding(model)
@@ -104,7 +104,7 @@ def _own_text(model: Any, length: int, columns: int, progress: bool) -> list[Ten
         starts.fill_(bos)
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
-        """Leaves greedy search one choice, where transformers' own sampling would use the global generator."""
+        """Sample a token and mask all others. transformers' own sampling would use the global generator."""
         bar.update(len(logits))
         cumulative = logits[:, :vocabulary].softmax(-1).cumsum(-1)
         uniform = torch.rand(len(logits), 1, generator=generator, device="cpu").to(cumulative)

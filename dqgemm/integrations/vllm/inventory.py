@@ -11,7 +11,7 @@ from dqgemm.checkpoints.awq import AwqReader
 from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
-from dqgemm.convert.model import OUTPUT_LAYERS, ROUTERS
+from dqgemm.convert.model import is_output_or_router
 from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, quantize
 
 _DTYPES = {
@@ -48,6 +48,8 @@ class Inventory:
         split = {key: key.rpartition(".")[::2] for key in headers}
         marked = {module for module, part in split.values() if part in self.reader.markers}
         names = self.reader.markers + self.reader.others
+        if isinstance(reader, NativeReader):
+            names += ("weight",)  # the marker of nn/markers.py: vLLM needs a parameter for every tensor
         self.parts: dict[str, torch.dtype | None] = {} if headers else dict.fromkeys(names)  # those that are in use
 
         for key, (module, part) in split.items():
@@ -81,7 +83,7 @@ class Inventory:
     def is_quantized(self, layer: str, merges: Mapping[str, Sequence[str]], is_vocabulary: bool) -> bool:
         """`merges` gives the layers that vLLM merges into one, such as q_proj, k_proj and v_proj for qkv_proj."""
         parent, dot, last = layer.rpartition(".")
-        is_usually_quantized = not is_vocabulary and last not in OUTPUT_LAYERS + ROUTERS
+        is_usually_quantized = not is_vocabulary and not is_output_or_router(layer)
         if isinstance(self.reader, FloatReader):
             return is_usually_quantized
         found = {name: self._find(parent + dot + name) for name in (last, *merges.get(last, ()))}
