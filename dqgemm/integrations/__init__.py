@@ -5,8 +5,12 @@ try:
 except ImportError as error:
     raise ImportError(f"this needs transformers 5: pip install 'transformers>=5.17' ({error})") from error
 
+from transformers.modeling_utils import PreTrainedModel
+
+from dqgemm.convert.model_classes import extend_model_class
 from dqgemm.integrations import quantizer
 from dqgemm.integrations.transformers import attention
 
 attention.register()
 quantizer.register()
+extend_model_class(PreTrainedModel)

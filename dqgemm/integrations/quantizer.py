@@ -89,7 +89,7 @@ class DqgemmQuantizer(HfQuantizer):
         self._checkpoint, self._device = quantization_config.__dict__.pop("request", (None, None))
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        self._device_map = device_map  # it is called again once "auto" has been worked out
+        self._device_map = device_map  # transformers calls this again once it has worked out "auto"
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if getattr(model.config, "distributed_config", None):
@@ -100,7 +100,7 @@ class DqgemmQuantizer(HfQuantizer):
             files = _checked(checkpoint_files, model.config.name_or_path)
             self._checkpoint = Checkpoint(files, NativeReader() if self.pre_quantized else None)
         self._model = model
-        self.pre_quantized = False  # or transformers would read every tensor ahead, in threads
+        self.pre_quantized = False  # otherwise transformers would read every tensor ahead, in threads
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         """Layers are swapped only here, because the plan needs these rules, which may include the caller's own."""
@@ -118,9 +118,9 @@ class DqgemmQuantizer(HfQuantizer):
         return self._device or torch.device(get_device(self._device_map, name, valid_torch_device=True))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self._loader.targets.clear()  # an adapter may be loaded with it next
+        self._loader.targets.clear()  # transformers may use the same loader for an adapter next
         self._checkpoint = self._loader = self._model = None
-        model._weight_conversions = []  # save_pretrained has nothing to undo
+        model._weight_conversions = []  # the model must not keep our loader, which save_pretrained could not undo
         return model
 
     def is_serializable(self) -> bool:
@@ -170,7 +170,7 @@ class _Loader(WeightConverter):
                 layer = self.model.get_submodule(step.name)
                 own = {name.removeprefix(f"{step.name}."): tensor for name, tensor in state.items()}
                 layer.load_state_dict(own, strict=False, assign=True)  # it takes on the weight's exact format
-                loaded.update({name: layer.get_buffer(key) for name, key in zip(state, own, strict=True)})
+                loaded.update({f"{step.name}.{key}": buffer for key, buffer in layer.named_buffers() if key in own})
             else:
                 loaded[step.name] = state[step.name].to(device, self.slots[step.name].dtype)
         return loaded

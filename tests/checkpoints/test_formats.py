@@ -211,6 +211,102 @@ def test_quantized_weights_are_never_requantized(folder):
         dqgemm.from_pretrained(folder, calibration="self")
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_options_must_agree_with_a_quantized_source(folder, symmetric):
+    quantized_checkpoint(folder, scheme=lambda _: {"symmetric": symmetric})
+    assert main(["prepack", str(folder), f"{folder}-packed", "--group-size=32"]) == 0
+    assert main(["prepack", str(folder), f"{folder}-other", "--group-size=128"]) == 1
+    for path in (folder, f"{folder}-packed"):
+        assert dqgemm.from_pretrained(path, group_size=32, symmetric=symmetric)
+        with pytest.raises(ValueError, match=r"group_size=32, .*: omit group_size"):
+            dqgemm.from_pretrained(path, group_size=128)
+        with pytest.raises(ValueError, match=f"symmetric={symmetric}, .*: omit symmetric"):
+            dqgemm.from_pretrained(path, symmetric=not symmetric)
+
+
+@pytest.mark.parametrize(
+    ("write", "config", "name", "side"),
+    [
+        (w.gptq, GPTQ | {"checkpoint_format": "gptq"}, "quantize_config.json", {"checkpoint_format": "gptq_v2"}),
+        (w.gptq, GPTQ | {"checkpoint_format": "gptq_v2"}, "quantize_config.json", {"format": "gptq"}),
+        (w.gptq, GPTQ, "quantize_config.json", {"desc_act": True}),
+        (w.awq, AWQ, "quant_config.json", {"version": "GEMV"}),
+    ],
+)
+def test_config_files_that_contradict_each_other(folder, write, config, name, side):
+    quantized_checkpoint(folder, write, config)
+    w.write_json(folder / name, side)
+    with pytest.raises(CheckpointError, match=rf"/config\.json and .*/{name}: .* contradicts"):
+        dqgemm.from_pretrained(folder)
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False, "data_type": "int"}
+
+
+@pytest.mark.parametrize(
+    ("packing", "write", "bits"),
+    [
+        ({"packing_format": "auto_round:auto_gptq", "backend": "auto"}, w.gptq, 8),
+        ({"packing_format": "auto_round:gptqmodel"}, partial(w.gptq, version=2), 8),
+        ({"backend": "auto_round:auto_awq"}, w.awq, 4),
+    ],
+)
+def test_auto_round(folder, packing, write, bits):
+    wider = {"bits": bits, "group_size": 64}
+    extra = {r".*\.down_proj": wider, "model.layers.1.self_attn.o_proj": {"bits": 16, "data_type": "fp"}}
+    twin = quantized_checkpoint(
+        folder,
+        lambda weight: {name: part for name, part in write(weight).items() if name != "g_idx"},
+        AUTO_ROUND | packing | {"extra_config": extra, "block_name_to_quantize": "model.layers"},
+        scheme=lambda name: None if name in extra else wider if name.endswith("down_proj") else {},
+    )
+    for model in both_ways(folder):
+        assert_same_model(model, twin)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data_type": "mx_fp"}, "data_type 'mx_fp' is not supported"),
+        ({"extra_config": {"lm_head": {"act_bits": 8}}}, "weights only"),
+        ({"extra_config": {"lm_head": {"bits": 3}}}, "bits must be"),
+        ({"packing_format": "auto_round:fp8"}, "packing_format 'auto_round:fp8' is not supported"),
+    ],
+)
+def test_auto_round_s_other_schemes_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        READERS["auto-round"](Settings(AUTO_ROUND | change))
+
+
+@pytest.mark.parametrize("scale", ["k_scale", "v_proj.output_scale"])
+def test_the_scales_of_a_kv_cache_are_ignored(folder, scale):
+    twin = quantized_checkpoint(folder, w.compressed, w.compressed_config() | {"kv_cache_scheme": {"num_bits": 8}})
+    w.edit_tensors(folder, lambda tensors: tensors.update({f"model.layers.0.self_attn.{scale}": torch.ones(1)}))
+    for model in both_ways(folder):
+        assert_same_model(model, twin)
+
+
+@pytest.mark.parametrize("newer", ["a.safetensors", "z.safetensors"])
+def test_the_index_decides_between_two_shards(folder, newer):
+    twin, key = dqgemm.from_pretrained(w.float_checkpoint(folder)), "model.layers.0.mlp.up_proj.weight"
+    tensors = load_file(folder / "model.safetensors")
+    w.save_tensors(folder / "older.safetensors", tensors | {key: -tensors[key]})
+    w.save_tensors(folder / newer, {key: tensors[key]})
+    places = dict.fromkeys(tensors, "older.safetensors") | {key: newer}
+    w.write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
+    (folder / "model.safetensors").unlink()
+    for model in (*both_ways(folder), type(twin).from_pretrained(folder, quantization_config=dqgemm.DqgemmConfig())):
+        assert_same_model(model, twin)
+
+
+def test_prepacked_experts_with_act_order_are_refused(folder):
+    dqgemm.quantize_model(w.tiny_model("mixtral")).save_pretrained(folder)
+    order = {f"model.layers.0.mlp.experts.gate_up_{name}": torch.randperm(64).int() for name in ("columns", "g_idx")}
+    w.edit_tensors(folder, lambda tensors: tensors.update(order))
+    with pytest.raises(CheckpointError, match="without act-order"):
+        dqgemm.from_pretrained(folder)
+
+
 def test_version_1_stays_readable():
     data = LAYERS.parent
     expected, model = load_file(data / "version-1-expected.safetensors"), dqgemm.from_pretrained(data / "version-1")

@@ -13,10 +13,9 @@ from dqgemm.convert.fused_experts import experts_activation
 from dqgemm.experts.operators import padded_rows
 from dqgemm.integrations.modules import SeparateExperts
 from dqgemm.integrations.transformers.names import Weights, expert_names
-from dqgemm.integrations.transformers.steps import Recipe, Step, check_plain, placeholder_options
+from dqgemm.integrations.transformers.steps import Recipe, Step, check_plain, placeholder_options, stored_state
 from dqgemm.nn.experts import QuantExperts, stack_matrices
 from dqgemm.quant import PackedWeight
-from dqgemm.quant.header import packed_state
 
 
 class Stack:
@@ -64,7 +63,7 @@ class Stack:
                         yield recipe.pack(self.owner, part, matrix.to(device))
 
         def run(device: torch.device) -> dict[str, Tensor]:
-            return packed_state(f"{self.owner}.{self.prefix}", stack_matrices(list(matrices(device))))
+            return stored_state(f"{self.owner}.{self.prefix}", stack_matrices(list(matrices(device))))
 
         return Step(self.owner, [key for part in parts for key in part.keys], run, scheme)
 

@@ -14,21 +14,31 @@ from dqgemm.checkpoints.awq import AwqReader
 from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import ForeignReader
 from dqgemm.convert.fused_experts import experts_activation
-from dqgemm.convert.model import _choose_layers, _is_customized
+from dqgemm.convert.model import choose_layers, is_customized
 from dqgemm.integrations.modules import ScaledActivation
 from dqgemm.integrations.transformers.experts import plan_experts
 from dqgemm.integrations.transformers.names import by_model_name
-from dqgemm.integrations.transformers.steps import Recipe, Step, check_plain, placeholder_options
+from dqgemm.integrations.transformers.steps import (
+    Recipe,
+    Step,
+    check_given_options,
+    check_plain,
+    placeholder_options,
+    stored_state,
+)
 from dqgemm.nn import QuantLinear
 from dqgemm.nn.linear import float_weight, linear_class
 from dqgemm.quant import PackedWeight, dequantize
-from dqgemm.quant.header import packed_state
+
+# Parts that a base model has or lacks depending on its head: BERT has no pooler under its masked-LM head.
+_ONLY_UNDER_SOME_HEADS = r"(^|\.)(pooler\.|mask_token$)"
 
 
 class Plan:
-    """Checks every name and shape in `checkpoint` against `model`, and gives that the quantized layers to match.
+    """Checks every name and shape in `checkpoint` against `model`, and swaps quantized layers into the model.
 
-    The model is on the meta device and stays there. With `new_head`, weights outside its base model may be missing.
+    The model is on the meta device and stays there. `new_head` says that the checkpoint was saved with another head, so
+    the weights that only this head needs may be missing.
     """
 
     def __init__(
@@ -52,12 +62,15 @@ class Plan:
             self._add_tensors(new_head)
         except MissingWeights as error:
             raise CheckpointError(f"{checkpoint.folder}: {error}") from None
+        if checkpoint.is_quantized:
+            with blame(checkpoint.folder):
+                check_given_options(recipe.given, self.steps)
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
 
     def _add_linear(self, name: str, module: Any) -> None:
         key, (rows, columns) = f"{name}.weight", float_weight(module).shape
         weight = self._weights.get(key)
-        if isinstance(weight, Quantized) and not _is_customized(module) and self._untie(key):
+        if isinstance(weight, Quantized) and not is_customized(module) and self._untie(key):
             scheme, pack = weight.scheme((rows, columns)), partial(weight.load, (rows, columns))
         elif isinstance(weight, Plain) and name in self._chosen:
             check_plain(weight, module.weight.shape)
@@ -69,16 +82,16 @@ class Plan:
         layer.bias = module.bias
         self._model.set_submodule(name, layer)
         keys = self._weights.pop(key).keys + (self._spare_bias(name) if layer.bias is None else [])
-        self.steps.append(Step(name, keys, lambda device: packed_state(f"{name}.", pack(device)), scheme))
+        self.steps.append(Step(name, keys, lambda device: stored_state(f"{name}.", pack(device)), scheme))
 
     def _untie(self, key: str) -> bool:
-        """An output layer that was quantized no longer shares the embedding. False if others share `key`."""
+        """Stop a quantized output layer from sharing the embedding. Returns False if others are tied to `key`."""
         if self._model.all_tied_weights_keys.pop(key, None):
             self._model.config.tie_word_embeddings = False
         return key not in self._model.all_tied_weights_keys.values()
 
     def _spare_bias(self, name: str) -> list[str]:
-        """AutoGPTQ wrote a bias of zeros for a layer that has none."""
+        """The keys of the bias of zeros that AutoGPTQ wrote for a layer that has none."""
         bias = self._weights.pop(f"{name}.bias", None)
         if isinstance(bias, Plain) and bias.load().float().any():
             raise CheckpointError(f"{bias.where}: by the config, this layer has no bias")
@@ -90,7 +103,7 @@ class Plan:
             self._model.set_submodule(name, ScaledActivation(module, scales.like.numel(), self._model.dtype))
 
     def _add_tensors(self, new_head: bool) -> None:
-        """Everything that is not part of a packed weight."""
+        """Add a step for every tensor that is not part of a packed weight."""
         model, packed = self._model, {step.name for step in self.steps}
         slots = {
             name: tensor
@@ -101,6 +114,8 @@ class Plan:
         present |= {source for target, source in model.all_tied_weights_keys.items() if target in present}
         present |= {target for target, source in model.all_tied_weights_keys.items() if source in present}
         optional = list(model._keys_to_ignore_on_load_missing or ())
+        if new_head:
+            optional.append(_ONLY_UNDER_SOME_HEADS)
         if new_head and model.base_model is not model:
             optional.append(rf"^(?!{model.base_model_prefix}\.)")
         if missing := [name for name in slots if name not in present and not any(re.search(p, name) for p in optional)]:
@@ -125,16 +140,16 @@ def _keep_in_float32(model: Any) -> None:
 
 
 def _simplify_linears(model: nn.Module) -> None:
-    """Falcon's layers have their own forward, but only to add the bias after rounding."""
+    """Treat Falcon's layers as plain ones: their own forward only adds the bias after rounding."""
     for module in model.modules():
         if type(module).__name__ == "FalconLinear":
             module.__class__ = nn.Linear
 
 
 def _layers_to_quantize(model: Any, recipe: Recipe) -> set[str]:
-    """Those that `quantize_model` would choose. Weights are tied only after loading, so those are known by name."""
+    """The layers that `quantize_model` would choose. No weight is tied before loading, so names tell which will be."""
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    layers = _choose_layers(model, recipe.skip)
+    layers = choose_layers(model, recipe.skip)
     return {name for name, *aliases in layers if not aliases and f"{name}.weight" not in tied}
 
 

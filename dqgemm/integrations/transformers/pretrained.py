@@ -21,8 +21,8 @@ def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     *,
     bits: int | None = None,
-    group_size: int = 128,
-    symmetric: bool = False,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
     calibration: Any = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -34,8 +34,8 @@ def from_pretrained(
     """Load a float, GPTQ, AWQ, compressed-tensors or prepacked model from a folder or the Hugging Face Hub.
 
     Args:
-        bits: for a float checkpoint, 4 by default. A quantized one keeps its own integers, and must have these bits.
-        group_size, symmetric: for a float checkpoint.
+        bits, group_size, symmetric: for a float checkpoint; 4, 128 and False by default. A quantized one keeps its own
+            integers, and must agree with those that are given.
         calibration: for a float checkpoint: a text file's path, a list of strings, token ids or "self". The float
             model is then held on `device` until it is quantized.
         device: the CPU by default.

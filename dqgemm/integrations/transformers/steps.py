@@ -1,4 +1,4 @@
-"""What a plan is made of."""
+"""The steps that load a checkpoint, and the recipe by which they quantize float weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,15 +10,16 @@ from torch import Tensor
 from dqgemm.checkpoints import CheckpointError, Plain, blame
 from dqgemm.checkpoints.reader import Scheme
 from dqgemm.convert.model import Skip
+from dqgemm.nn.markers import with_markers
 from dqgemm.quant import PackedWeight, prepack, quantize
-from dqgemm.quant.header import read_header
+from dqgemm.quant.header import packed_state, read_header
 from dqgemm.quant.quantized import SCALE_DTYPES
 
 
 class Step(NamedTuple):
-    name: str  # of the quantized module that it fills if it has a scheme, and otherwise of the tensor
+    name: str  # the quantized module that the step fills if it has a scheme, and otherwise the tensor
     keys: list[str]  # the checkpoint's tensors that it uses
-    run: Callable[[torch.device], dict[str, Tensor]]  # gives entries of the model's state dict
+    run: Callable[[torch.device], dict[str, Tensor]]  # gives entries of the saved model's state dict
     scheme: Scheme | None = None
 
 
@@ -66,8 +67,13 @@ def _is_symmetric(step: Step) -> bool:
     return not read_header(header).has_zeros
 
 
+def stored_state(prefix: str, packed: PackedWeight) -> dict[str, Tensor]:
+    """The tensors that a saved model has for one packed weight."""
+    return with_markers(packed_state(prefix, packed))
+
+
 def placeholder_options(scheme: Scheme, dtype: torch.dtype) -> dict[str, Any]:
-    """For a layer on the meta device. It takes on an act-order weight's groups when that is loaded."""
+    """A quantized layer's options on the meta device. Loading an act-order weight replaces its group size."""
     group_size = 32 if scheme.act_order else scheme.group_size
     return {"bits": scheme.bits, "group_size": group_size, "device": "meta", "dtype": dtype}
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vllm.logger import init_logger
 
 from dqgemm.checkpoints import blame
+from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Shape
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.quant import PackedWeight, QuantizedWeight
@@ -45,7 +46,8 @@ class Inbox:
         """vLLM will call `loader` with a part's name in front of its usual arguments."""
         for part, dtype in self._inventory.parts.items():
             parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-            vars(parameter).update(weight_loader=partial(loader, part), output_dim=_OUTPUT_DIMS.get(part))
+            output_dim = None if isinstance(self._inventory.reader, NativeReader) else _OUTPUT_DIMS.get(part)
+            vars(parameter).update(weight_loader=partial(loader, part), output_dim=output_dim)
             layer.register_parameter(prefix + part, parameter)
 
     def put(self, key: Hashable, part: str, tensor: Tensor) -> None:
