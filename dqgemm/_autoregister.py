@@ -1,42 +1,59 @@
-"""Joins dqgemm to transformers whichever is imported first.
-
-Otherwise transformers would only warn of an unknown quantization method, and leave the packed layers random.
-"""
+"""Joins dqgemm to transformers, PEFT and diffusers, whichever is imported first, and imports none of them itself."""
 
 import sys
 import warnings
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-TRIGGER = "transformers.modeling_utils"  # every model imports it before it reads any weights
+
+def _join_transformers(_: Any) -> None:
+    import_module("dqgemm.integrations")
+
+
+def _join_peft(module: Any) -> None:
+    tuner_class = import_module("peft.tuners.tuners_utils").BaseTuner
+    import_module("dqgemm.integrations.adapters").register(tuner_class, module.PeftModel)
+
+
+def _join_diffusers(module: Any) -> None:
+    import_module("dqgemm.convert.model_classes").extend_model_class(module.ModelMixin)
+
+
+# Each library imports its module here before it can touch a model.
+_JOINS: dict[str, Callable[[Any], None]] = {
+    "transformers.modeling_utils": _join_transformers,
+    "peft.peft_model": _join_peft,
+    "diffusers.models.modeling_utils": _join_diffusers,
+}
 
 
 def install() -> None:
-    if TRIGGER in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _Watcher())
+    imported = [name for name in _JOINS if name in sys.modules]
+    sys.meta_path.insert(0, _Watcher())
+    for name in imported:
+        _join(sys.modules[name])
 
 
 class _Watcher:
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != TRIGGER or (spec := PathFinder.find_spec(name, path)) is None:
+        if name not in _JOINS or (spec := PathFinder.find_spec(name, path)) is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_then_register(module: ModuleType) -> None:
+        def execute_then_join(module: ModuleType) -> None:
             execute(module)
-            _register()
+            _join(module)
 
-        loader.exec_module = execute_then_register
+        loader.exec_module = execute_then_join
         return spec
 
 
-def _register() -> None:
+def _join(module: ModuleType) -> None:
     try:
-        import_module("dqgemm.integrations")
+        _JOINS[module.__name__](module)
     except ImportError as error:  # the rest of both libraries still works
-        warnings.warn(f"dqgemm is not registered with transformers: {error}", stacklevel=1)
+        warnings.warn(f"dqgemm is not registered with {module.__name__.partition('.')[0]}: {error}", stacklevel=1)

@@ -1,0 +1,79 @@
+"""PEFT finds weights among a model's parameters, where packed ones are not. It must not pass over them in silence."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from dqgemm.checkpoints.errors import listing
+from dqgemm.convert.model_classes import packed_parameter_count
+from dqgemm.integrations.modules import SeparateExperts
+from dqgemm.nn import QuantExperts, QuantLinear
+
+_STACKS = ("gate_up_proj", "down_proj")  # the parameters of transformers' float experts
+
+
+def register(tuner_class: Any, model_class: Any) -> None:
+    """Extend PEFT's BaseTuner, through which every adapter enters a model, and its PeftModel."""
+    inject, count = tuner_class.inject_adapter, model_class.get_nb_trainable_parameters
+
+    @wraps(inject)
+    def inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if targets := _packed_targets(model, tuner.peft_config[adapter_name]):
+            del tuner.peft_config[adapter_name]  # the model shares this dict if it has other adapters
+            if not tuner.peft_config and getattr(model, "_hf_peft_config_loaded", False):
+                model._hf_peft_config_loaded = False  # transformers' add_adapter sets it beforehand
+            raise ValueError(
+                f"the adapter targets {listing(targets)}, but dqgemm cannot adapt quantized experts, or a quantized "
+                "weight as a parameter. Merge the adapter into the float model and quantize that, or list only linear "
+                "layers in target_modules, such as q_proj and v_proj ('all-linear' may include the experts)"
+            )
+        return inject(tuner, model, adapter_name, *args, **kwargs)
+
+    @wraps(count)
+    def get_nb_trainable_parameters(model: nn.Module) -> tuple[int, int]:
+        trainable, total = count(model)
+        return trainable, total + packed_parameter_count(model)
+
+    tuner_class.inject_adapter, model_class.get_nb_trainable_parameters = inject_adapter, get_nb_trainable_parameters
+
+
+def _packed_targets(model: nn.Module, config: Any) -> list[str]:
+    """The parameters that the adapter would change in the float model, and that this model lacks."""
+    modules = dict(model.named_modules())
+    experts = {name: module for name, module in modules.items() if isinstance(module, QuantExperts | SeparateExperts)}
+    if experts:
+        config = _as_for_float_experts(config, model, list(experts.values()))
+    stacks = [f"{name}.{stack}" for name in experts for stack in _STACKS]
+    weights = [f"{name}.weight" for name, module in modules.items() if isinstance(module, QuantLinear)]
+    adapted, replaced = (getattr(config, key, None) or () for key in ("target_parameters", "modules_to_save"))
+    return [name for name in stacks + weights if _ends_with(name, adapted)] + [
+        name for name in experts if any(f".{target}." in f".{name}." for target in replaced)
+    ]
+
+
+def _as_for_float_experts(config: Any, model: Any, experts: list[Any]) -> Any:
+    """For some families, PEFT turns targets such as "all-linear" and "up_proj" into the experts' parameters.
+
+    It looks for those parameters to decide, so empty ones stand in for them meanwhile.
+    """
+    if not hasattr(getattr(model, "config", None), "model_type"):
+        return config
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    config, own_parameters = deepcopy(config), [module._parameters for module in experts]
+    try:
+        for module in experts:
+            module._parameters = {stack: nn.Parameter(torch.empty(0, 0, 0, device="meta")) for stack in _STACKS}
+        convert_peft_config_for_transformers(config, model=model, conversions=None)
+    finally:
+        for module, parameters in zip(experts, own_parameters, strict=True):
+            module._parameters = parameters
+    return config
+
+
+def _ends_with(name: str, targets: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for target in targets)
