@@ -1,5 +1,5 @@
 // A libcuda.so.1 that runs nothing. It enforces the driver's rules about contexts, graph capture and alignment,
-// and describes the last launch in JSON. Its devices are an sm_90, an sm_86 and an sm_75.
+// and describes launches in JSON. Its devices are a small sm_90, an sm_86, an sm_75 and an sm_90 as large as an H100.
 #include <cuda.h>
 
 #include <cstdio>
@@ -9,19 +9,20 @@
 
 namespace {
 
-constexpr int kCapability[] = {90, 86, 75};
+constexpr int kCapability[] = {90, 86, 75, 90}, kSms[] = {12, 12, 12, 132}, kSharedKb[] = {100, 100, 100, 228};
 constexpr int kStaticShared = 1024;
-constexpr size_t kStructBytes = 32;
-constexpr int kMaps = 2;
+constexpr int kMaps = 3;
 
 struct Function {
   CUcontext context;
+  std::string symbol;
+  size_t struct_bytes;
   unsigned dynamic_shared = 48 << 10;
 };
 
 thread_local std::vector<CUcontext> contexts;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-thread_local std::string last_launch;
+thread_local std::vector<std::string> launches;
 
 CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
 Function& function(CUfunction handle) { return *reinterpret_cast<Function*>(handle); }
@@ -48,8 +49,11 @@ int mock_init_result = CUDA_SUCCESS;
 int mock_init_calls = 0;
 int mock_launch_result = CUDA_SUCCESS;
 int mock_capturing = 0;
+int mock_struct_bytes = 32;  // of the first parameter of the next kernel that is loaded
 
-const char* mock_last_launch() { return last_launch.c_str(); }
+int mock_launch_count() { return launches.size(); }
+const char* mock_launch(int index) { return launches.at(index).c_str(); }
+const char* mock_last_launch() { return launches.back().c_str(); }
 long mock_current_context() { return long(current()); }
 int mock_capture_mode() { return capture_mode; }
 
@@ -78,11 +82,11 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return give(value, kCapability[device] % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return give(value, 12);
+      return give(value, kSms[device]);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
-      return give(value, 99 << 10);
+      return give(value, (kSharedKb[device] - 1) << 10);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
-      return give(value, 100 << 10);
+      return give(value, kSharedKb[device] << 10);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
       return give(value, 6 << 20);
     default:
@@ -111,19 +115,20 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (mock_capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return memcmp(image, "\177ELF", 4) ? CUDA_ERROR_INVALID_IMAGE : give(module, current());
 }
-CUresult cuModuleGetFunction(CUfunction* handle, CUmodule module, const char*) {
-  return give(handle, new Function{CUcontext(module)});
+CUresult cuModuleGetFunction(CUfunction* handle, CUmodule module, const char* symbol) {
+  return give(handle, new Function{CUcontext(module), symbol, size_t(mock_struct_bytes)});
 }
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
   return which == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? give(value, kStaticShared) : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute which, int value) {
-  const bool valid = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value + kStaticShared <= 99 << 10;
+  const int most = (kSharedKb[long(function(handle).context) - 100] - 1) << 10;
+  const bool valid = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value + kStaticShared <= most;
   return valid ? give(&function(handle).dynamic_shared, value) : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuFuncGetParamInfo(CUfunction, size_t, size_t* offset, size_t* size) {
+CUresult cuFuncGetParamInfo(CUfunction handle, size_t, size_t* offset, size_t* size) {
   *offset = 0;
-  return give(size, kStructBytes);
+  return give(size, function(handle).struct_bytes);
 }
 
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, CUfunction handle, int, size_t shared) {
@@ -156,10 +161,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
   if (current() != function(handle).context) return CUDA_ERROR_INVALID_HANDLE;
   if (config->sharedMemBytes > function(handle).dynamic_shared) return CUDA_ERROR_INVALID_VALUE;
   std::ostringstream json;
-  json << "{\"context\":" << long(current()) << ",\"stream\":" << size_t(config->hStream)
-       << ",\"grid\":" << list(&config->gridDimX, 3) << ",\"block\":" << list(&config->blockDimX, 3)
-       << ",\"shared\":" << config->sharedMemBytes
-       << ",\"words\":" << list(static_cast<uint64_t*>(parameters[0]), kStructBytes / 8);
+  json << "{\"symbol\":\"" << function(handle).symbol << "\",\"context\":" << long(current())
+       << ",\"stream\":" << size_t(config->hStream) << ",\"grid\":" << list(&config->gridDimX, 3)
+       << ",\"block\":" << list(&config->blockDimX, 3) << ",\"shared\":" << config->sharedMemBytes
+       << ",\"words\":" << list(static_cast<uint64_t*>(parameters[0]), (function(handle).struct_bytes + 7) / 8);
   for (int i = 0; i < kMaps; ++i) json << ",\"map" << i << "\":[" << static_cast<char*>(parameters[1 + i]) << "]";
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     const auto& [id, padding, value] = config->attrs[i];
@@ -168,7 +173,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
       json << ",\"overlap\":" << value.programmaticStreamSerializationAllowed;
     }
   }
-  last_launch = json.str() + "}";
+  launches.push_back(json.str() + "}");
   return CUresult(mock_launch_result);
 }
 

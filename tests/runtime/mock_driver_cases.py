@@ -64,6 +64,7 @@ def test_struct_is_pointers_then_tail_then_zeros():
     make_launch(tail=b"\xff" * 32)(0)  # dirties the stack
     make_launch(tail=struct.pack("<i", 9), shared_bytes=98 << 10)(77, 2**63 + 16, 0)
     assert last_launch() == {
+        "symbol": "kernel",
         "context": CONTEXT[HOPPER],
         "stream": 77,
         "grid": [8, 2, 3],
@@ -72,6 +73,7 @@ def test_struct_is_pointers_then_tail_then_zeros():
         "words": [2**63 + 16, 0, 9, 0],
         "map0": [],
         "map1": [],
+        "map2": [],
     }
 
 

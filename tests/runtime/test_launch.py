@@ -14,6 +14,7 @@ from dqgemm.runtime import Kernel, compile_kernel, device_facts, load, toolchain
 
 HERE = Path(__file__).parent
 COUNT = 1000
+PYTEST_ALONE = ["-m", "pytest", "-q", "--noconftest", "-c", os.devnull, "-p", "no:cacheprovider"]
 WITHOUT_CUDA_TORCH = pytest.mark.skipif(bool(torch.version.cuda), reason="PyTorch would use the mock driver too")
 
 
@@ -36,15 +37,22 @@ def run_python(*arguments, **environment):
 
 
 def test_extension_on_a_mock_driver(mock_driver):
-    pytest_alone = ["-m", "pytest", "-q", "--noconftest", "-c", os.devnull, "-p", "no:cacheprovider"]
     output = run_python(
-        *pytest_alone,
+        *PYTEST_ALONE,
         HERE / "mock_driver_cases.py",
         MOCK_DRIVER=mock_driver,
         EXTENSION=_C.__file__,
         PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
     )
     assert " passed" in output
+
+
+@WITHOUT_CUDA_TORCH
+def test_backends_on_a_mock_driver(mock_driver):
+    cases = sorted(HERE.parent.glob("*/launch_cases.py"))
+    options = ["--import-mode=importlib", "-p", "tests.runtime.mock_gpu"]
+    environment = {"LD_LIBRARY_PATH": mock_driver.parent, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    assert cases and " passed" in run_python(*PYTEST_ALONE, *options, *cases, **environment)
 
 
 @WITHOUT_CUDA_TORCH
