@@ -41,13 +41,13 @@ clean:
 	rm -rf $(VENV) $(VLLM_VENV) build dist *.egg-info dqgemm/_C.*.so
 
 # The kernels are compiled at run time, so only the extension's sources call for a new build.
-$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/runtime/* csrc/cpu/* csrc/kernels/*/*.h)
+$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/runtime/* csrc/cpu/* csrc/cpu/*/* csrc/kernels/*/*.h)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)" "$(TOOLKIT)" --editable ".[test]"
 	touch $@
 
 # vLLM's own dependencies are mostly GPU libraries, so only those that its model loader imports are installed.
-$(VLLM_INSTALLED): pyproject.toml setup.py tests/vllm_plugin/requirements.txt $(wildcard csrc/runtime/* csrc/cpu/* csrc/kernels/*/*.h)
+$(VLLM_INSTALLED): pyproject.toml setup.py tests/vllm_plugin/requirements.txt $(wildcard csrc/runtime/* csrc/cpu/* csrc/cpu/*/* csrc/kernels/*/*.h)
 	test -x $(VLLM_VENV)/bin/pip || $(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install "$(TORCH)" "$(TOOLKIT)" --requirement tests/vllm_plugin/requirements.txt --editable .
 	$(VLLM_VENV)/bin/pip install --no-deps vllm==0.35.0

@@ -36,7 +36,7 @@ def cuda_include() -> list[str]:
 extension = Pybind11Extension(
     "dqgemm._C",
     sorted(glob("csrc/runtime/*.cpp") + glob("csrc/cpu/*.cpp")),
-    depends=sorted(glob("csrc/runtime/*.h") + glob("csrc/cpu/*.h") + glob("csrc/kernels/*/*.h")),
+    depends=sorted(glob("csrc/runtime/*.h") + glob("csrc/cpu/**/*.h", recursive=True) + glob("csrc/kernels/*/*.h")),
     include_dirs=["csrc", *cuda_include()],
     libraries=["dl"],
     cxx_std=20,

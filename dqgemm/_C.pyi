@@ -59,9 +59,11 @@ class Activation:
 _Matrix = tuple[int, int, int, int]
 
 def cpu_kernels() -> list[str]: ...
+def cpu_formats() -> list[str]: ...
 def cpu_is_threaded() -> bool: ...
 def cpu_linear(
     kernel: int,
+    format: int,
     threads: int,
     tokens: int,
     x: _Matrix,

@@ -23,6 +23,11 @@ using Ints = int32_t __attribute__((vector_size(32)));
 constexpr int kFewTokens = 2, kSweepTokens = 2, kStepRows = 4, kStepTokens = 3;
 
 DQ_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
+DQ_INLINE Floats splat_four(const float* values) {
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(values));
+}
+DQ_INLINE Floats look_up(Floats table, Ints indices) { return _mm256_permutevar8x32_ps(table, __m256i(indices)); }
+DQ_INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 DQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 DQ_INLINE float total(Floats lanes) {
@@ -32,6 +37,8 @@ DQ_INLINE float total(Floats lanes) {
 }
 
 #include "multiply.h"
+// The formats use the loops above.
+#include "formats.h"
 
 }  // namespace
 }  // namespace dq::cpu
@@ -42,6 +49,6 @@ DQ_INLINE float total(Floats lanes) {
 #pragma GCC pop_options
 #endif
 
-void dq::cpu::multiply_avx2(const Tile& tile, Workspace& workspace) { multiply(tile, workspace); }
+dq::cpu::Formats dq::cpu::avx2_formats() { return kFormats; }
 
 #endif  // __x86_64__

@@ -28,13 +28,15 @@ using Ints = int32_t __attribute__((vector_size(64)));
 constexpr int kFewTokens = 20, kSweepTokens = 4, kStepRows = 4, kStepTokens = 6;
 
 DQ_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+DQ_INLINE Floats splat_four(const float* values) { return _mm512_broadcast_f32x4(_mm_loadu_ps(values)); }
+DQ_INLINE Floats look_up(Floats table, Ints indices) { return _mm512_permutexvar_ps(__m512i(indices), table); }
+DQ_INLINE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 DQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 DQ_INLINE float total(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
 
-#define DQ_HAS_LOOK_UP
-DQ_INLINE Floats look_up(Floats table, Ints indices) { return _mm512_permutexvar_ps(__m512i(indices), table); }
-
 #include "multiply.h"
+// The formats use the loops above.
+#include "formats.h"
 
 }  // namespace
 }  // namespace dq::cpu
@@ -45,6 +47,6 @@ DQ_INLINE Floats look_up(Floats table, Ints indices) { return _mm512_permutexvar
 #pragma GCC pop_options
 #endif
 
-void dq::cpu::multiply_avx512(const Tile& tile, Workspace& workspace) { multiply(tile, workspace); }
+dq::cpu::Formats dq::cpu::avx512_formats() { return kFormats; }
 
 #endif  // __x86_64__

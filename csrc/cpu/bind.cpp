@@ -18,19 +18,19 @@ namespace {
 
 using MatrixFields = std::tuple<uintptr_t, int, int64_t, int64_t>;
 using WeightFields =
-    std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int64_t, int, int, int, bool>;
-using Kernels = std::vector<std::pair<std::string, Kernel>>;
+    std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int64_t, int, int, int, int, bool>;
+using Kernels = std::vector<std::pair<std::string, Formats>>;
 
 // Those that this processor can run, fastest first.
 Kernels find_kernels() {
   Kernels kernels;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    kernels.emplace_back("avx512", multiply_avx512);
+    kernels.emplace_back("avx512", avx512_formats());
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.emplace_back("avx2", multiply_avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.emplace_back("avx2", avx2_formats());
 #endif
-  kernels.emplace_back("portable", multiply_portable);
+  kernels.emplace_back("portable", portable_formats());
   return kernels;
 }
 
@@ -40,7 +40,8 @@ Matrix to_matrix(const MatrixFields& fields) {
 }
 
 Weight to_weight(const WeightFields& fields) {
-  const auto [words, records, columns, n, k, stored, records_per_panel, bits, span, scale_dtype, has_zeros] = fields;
+  const auto [words, records, columns, n, k, stored, records_per_panel, record_bytes, bits, span, scale_dtype,
+              has_zeros] = fields;
   return {reinterpret_cast<const uint32_t*>(words),
           reinterpret_cast<const char*>(records),
           reinterpret_cast<const int32_t*>(columns),
@@ -48,6 +49,7 @@ Weight to_weight(const WeightFields& fields) {
           k,
           stored,
           records_per_panel,
+          record_bytes,
           bits,
           span,
           FloatType(scale_dtype),
@@ -76,14 +78,19 @@ void dq::bind_cpu(py::module_& module) {
     for (const auto& kernel : kernels) names.push_back(kernel.first);
     return names;
   });
+  module.def("cpu_formats", [] {
+    std::vector<std::string> names;
+    for (const Format& format : portable_formats()) names.push_back(format.name);
+    return names;
+  });
   module.def("cpu_is_threaded", [] { return openmp() != nullptr; });
   module.def(
       "cpu_linear",
-      [](size_t kernel, int threads, int64_t tokens, MatrixFields x, WeightFields weight, MatrixFields bias,
-         MatrixFields residual, MatrixFields out, int function, bool gated) {
+      [](size_t kernel, size_t format, int threads, int64_t tokens, MatrixFields x, WeightFields weight,
+         MatrixFields bias, MatrixFields residual, MatrixFields out, int function, bool gated) {
         linear({tokens, to_matrix(x), to_weight(weight), to_matrix(bias), to_matrix(residual), to_matrix(out),
                 Activation(function), gated},
-               kernels.at(kernel).second, threads);
+               kernels.at(kernel).second[format].kernel(to_weight(weight)), threads);
       },
       py::call_guard<py::gil_scoped_release>());
 }

@@ -19,19 +19,8 @@ struct alignas(64) Block {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-template <int kBits>
-void to_slot_order(const float* __restrict natural, int columns, float* __restrict ordered) {
-  constexpr int kColumns = chunk_columns(kBits);
-  for (int chunk = 0; chunk < columns; chunk += kColumns) {
-#pragma GCC unroll 64
-    for (int i = 0; i < kColumns; ++i) {
-      ordered[chunk + i] = natural[chunk + column_in_chunk(kBits, i / kLineWords, i % kLineWords)];
-    }
-  }
-}
-
-// One token's activations for the block of stored columns at `start`, as the kernels want them.
-void stage(const Problem& problem, int64_t token, int64_t start, Block& staged) {
+// One token's activations for the block of stored columns at `start`, as the kernel wants them.
+void stage(const Problem& problem, Kernel kernel, int64_t token, int64_t start, Block& staged) {
   const Matrix& x = problem.x;
   const Weight& weight = problem.weight;
   const int columns = std::min<int64_t>(kBlockColumns, weight.stored_columns - start);
@@ -46,7 +35,7 @@ void stage(const Problem& problem, int64_t token, int64_t start, Block& staged) 
     const int count = std::min<int64_t>(columns, weight.in_features - start);
     widen(x.at(token, start), x.dtype, count, natural, x.column_stride);
   }
-  (weight.bits == 4 ? to_slot_order<4> : to_slot_order<8>)(natural, columns, staged.values);
+  kernel.reorder(natural, columns, staged.values);
 }
 
 void add(const Matrix& matrix, int64_t row, int64_t start, int count, float* values) {
@@ -100,14 +89,14 @@ void linear(const Problem& problem, Kernel kernel, int threads) {
       const int token = item / in_blocks, block = item % in_blocks, tile_start = token / kTileTokens * kTileTokens;
       const int64_t tile_tokens = std::min(kTileTokens, tokens - tile_start);
       Block& to = staged[tile_start * in_blocks + block * tile_tokens + token - tile_start];
-      stage(problem, first + token, int64_t(block) * kBlockColumns, to);
+      stage(problem, kernel, first + token, int64_t(block) * kBlockColumns, to);
     });
     parallel_for(ceil_div(tokens, kTileTokens) * panels, threads, [&](int64_t item, int worker) {
       const int64_t panel = item % panels, tile_start = item / panels * kTileTokens;
       const int tile_tokens = std::min<int64_t>(kTileTokens, tokens - tile_start);
       const auto* x = reinterpret_cast<const float*>(staged.get() + tile_start * in_blocks);
       float* y = &sums[tile_start * padded_rows + panel * kPanelRows];
-      kernel({weight, panel, tile_tokens, x, y, padded_rows}, workspaces[worker]);
+      kernel.multiply({weight, panel, tile_tokens, x, y, padded_rows}, workspaces[worker]);
     });
     parallel_for(tokens * out_blocks, threads_for(width), [&](int64_t item, int) {
       const int64_t token = item / out_blocks, start = item % out_blocks * kBlockColumns;

@@ -27,19 +27,14 @@ struct Weight {
   const char* records;
   const int32_t* columns;  // null without act-order
   int64_t out_features, in_features, stored_columns, records_per_panel;
-  int bits, record_span;
+  int record_bytes, bits, record_span;
   FloatType scale_dtype;
   bool has_zeros;
 
   int64_t panels() const { return (out_features + kPanelRows - 1) / kPanelRows; }
 
-  const uint32_t* words_at(int64_t panel, int64_t column) const {
-    return words + (panel * stored_columns + column) * (kPanelRows * bits / 32);
-  }
-
-  const char* record_at(int64_t panel, int64_t column) const {
-    const int64_t index = panel * records_per_panel + (record_span ? column / record_span : 0);
-    return records + index * kPanelRows * (size_of(scale_dtype) + has_zeros);
+  const char* record(int64_t panel, int64_t index) const {
+    return records + (panel * records_per_panel + index) * record_bytes;
   }
 };
 

@@ -5,13 +5,16 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dqgemm import _C
 from dqgemm.gemm.activations import ACTIVATIONS, is_gated, kernel_function
-from dqgemm.quant import PackedWeight, check_packed
+from dqgemm.quant import PackedWeight, WeightFormat, check_packed, dequantize
+from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
 from dqgemm.runtime.names import FLOAT_TYPES
 
 _EPILOGUES = {name: (kernel_function(name), is_gated(name)) for name in (None, *ACTIVATIONS)}
+_FORMATS = {name: index for index, name in enumerate(_C.cpu_formats())}
 _ABSENT = (0, 0, 0, 0)
 
 
@@ -37,26 +40,19 @@ def run(
 ) -> None:
     """out = activation(x W^T + bias) + residual. It is always batch-invariant, and out's dtype may differ from x's."""
     check_packed(packed)
-    form = packed.format
+    in_features = packed.format.in_features
     if x.dim() != 2 and not x.is_contiguous():
-        x = x.reshape(-1, form.in_features)
-    weight = (
-        packed.words.data_ptr(),
-        packed.records.data_ptr(),
-        0 if packed.columns is None else packed.columns.data_ptr(),
-        form.out_features,
-        form.in_features,
-        form.stored_columns,
-        form.records_per_panel,
-        form.bits,
-        form.record_span,
-        FLOAT_TYPES[form.scale_dtype],
-        form.has_zeros,
-    )
+        x = x.reshape(-1, in_features)
+    if packed.format.weight_type in _FORMATS:
+        format, weight = _FORMATS[packed.format.weight_type], _packed_fields(packed)
+    else:  # correct for any format, but far slower than a reader in csrc/cpu/formats
+        dense = _padded(dequantize(packed))
+        format, weight = _FORMATS["dense"], _dense_fields(dense, packed.format)
     _C.cpu_linear(
         chosen_kernel(),
+        format,
         torch.get_num_threads(),
-        x.numel() // form.in_features,
+        x.numel() // in_features,
         _matrix(x),
         weight,
         _matrix(bias),
@@ -64,6 +60,35 @@ def run(
         _matrix(out),
         *_EPILOGUES[activation],
     )
+
+
+def _packed_fields(packed: PackedWeight) -> tuple[int, ...]:
+    """`Weight` in csrc/cpu/operands.h."""
+    format, (_, records_per_panel, record_bytes) = packed.format, packed.records.shape
+    return (
+        packed.words.data_ptr(),
+        packed.records.data_ptr(),
+        0 if packed.columns is None else packed.columns.data_ptr(),
+        format.out_features,
+        format.in_features,
+        format.stored_columns,
+        records_per_panel,
+        record_bytes,
+        format.bits,
+        format.record_span,
+        FLOAT_TYPES[format.scale_dtype],
+        format.has_zeros,
+    )
+
+
+def _dense_fields(dense: Tensor, format: WeightFormat) -> tuple[int, ...]:
+    """The same for float32 weights, which have no records and are in the inputs' order."""
+    return dense.data_ptr(), 0, 0, format.out_features, format.in_features, dense.shape[1], 0, 0, 32, 0, 0, False
+
+
+def _padded(weight: Tensor) -> Tensor:
+    rows, columns = weight.shape
+    return pad(weight, (0, -columns % CHUNK_COLUMNS, 0, -rows % PANEL_ROWS))
 
 
 def _matrix(tensor: Tensor | None) -> tuple[int, int, int, int]:

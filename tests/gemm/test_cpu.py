@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from dqgemm.experts import cpu as experts_cpu
 from dqgemm.gemm import cpu
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
 from dqgemm.quant import QuantizedWeight, dequantize, empty_packed, prepack, quantize
+from dqgemm.quant.formats import WEIGHT_TYPES
 from tests.gemm.reference import reference_experts, reference_linear
+from tests.quant.weights import FLOAT_SCHEMES, random_float_weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALF_DTYPES = DTYPES[1:]
@@ -118,10 +121,69 @@ class TestEveryKernel:
         assert run(x, packed).isnan().sum(1).tolist() == [0, 0, 0, 40, 0, 0, 0, 0]
 
 
+def assert_decodes_exactly(weight):
+    packed, identity = prepack(weight), torch.eye(weight.codes.shape[1])
+    assert torch.equal(run(identity, packed), dequantize(weight).T)
+    assert torch.equal(run(identity[-2:], packed), dequantize(weight).T[-2:])
+
+
+@pytest.mark.usefixtures("kernel")
+class TestFloatFormats:
+    @pytest.mark.parametrize("group_size", [32, 64, 96, 128, 256, -1])
+    def test_decodes_fp8_exactly(self, group_size):
+        for dtype in DTYPES:
+            assert_decodes_exactly(random_float_weight("fp8", 70, 300, group_size, dtype=dtype))
+
+    @pytest.mark.parametrize(("weight_type", "scale_bytes"), [("mxfp4", 253), ("nvfp4", 127)])
+    def test_decodes_fp4_exactly_with_every_scale(self, weight_type, scale_bytes):
+        weight = random_float_weight(weight_type, 70, 550)
+        scales = (torch.randperm(weight.scales.numel()) % scale_bytes).byte().view(70, -1)
+        assert_decodes_exactly(replace(weight, scales=scales))
+
+    @pytest.mark.parametrize("weight_type", FLOAT_SCHEMES)
+    def test_small_codes_survive_flushing_denormals(self, weight_type):
+        torch.set_flush_denormal(True)
+        try:
+            assert_decodes_exactly(random_float_weight(weight_type, 64, 128))
+        finally:
+            torch.set_flush_denormal(False)
+
+    @given(
+        weight_type=st.sampled_from(list(FLOAT_SCHEMES)),
+        tokens=st.sampled_from([1, 2, 3, 5, 23, 49, 200]),
+        n=st.integers(1, 200),
+        k=st.integers(1, 1200),
+        act_order=st.booleans(),
+        dtype=st.sampled_from(DTYPES),
+    )
+    def test_matches_the_reference(self, weight_type, tokens, n, k, act_order, dtype):
+        packed = prepack(random_float_weight(weight_type, n, k, g_idx=torch.randint(5, (k,)) if act_order else None))
+        x = torch.randn(tokens, k).to(dtype)
+        assert_rounded_once(run(x, packed), reference_linear(x, packed))
+
+    @pytest.mark.parametrize("weight_type", FLOAT_SCHEMES)
+    def test_a_row_does_not_depend_on_its_batch(self, weight_type):
+        packed, x = prepack(random_float_weight(weight_type, 130, 1100)), torch.randn(60, 1100)
+        whole = run(x, packed)
+        for count in (1, 2, 3, 7, 21, 50):
+            assert torch.equal(run(x[-count:], packed), whole[-count:])
+
+    @pytest.mark.parametrize("act_order", [False, True])
+    def test_a_format_without_a_reader_still_runs(self, act_order, monkeypatch):
+        monkeypatch.delitem(cpu._FORMATS, "nvfp4")
+        packed = prepack(random_float_weight("nvfp4", 70, 600, g_idx=torch.randint(9, (600,)) if act_order else None))
+        x, bias = torch.randn(30, 600).bfloat16(), torch.randn(70)
+        whole = run(x, packed, bias, "swiglu")
+        assert_rounded_once(whole, reference_linear(x, packed, bias, "swiglu"))
+        assert torch.equal(run(x[:1], packed, bias, "swiglu"), whole[:1])
+
+
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_epilogues(activation, dtype):
-    packed, x = random_weight(1110, 96, group_size=32), torch.randn(5, 96).to(dtype)
+def test_epilogues(activation, weight_type, dtype):
+    packed = prepack(quantize(torch.randn(1110, 96) / 10, weight_type=weight_type))
+    x = torch.randn(5, 96).to(dtype)
     residual = torch.randn(5, output_width(1110, activation)).to(dtype)
     for bias_dtype in DTYPES:
         bias = torch.randn(1110).to(bias_dtype)

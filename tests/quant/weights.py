@@ -1,9 +1,13 @@
 """Random quantized weights of every format, and their values by the definition."""
 
+import math
+
 import torch
 from hypothesis import strategies as st
 
 from dqgemm.quant import QuantizedWeight
+
+FLOAT_SCHEMES = {"fp8": (8, 128), "mxfp4": (4, 32), "nvfp4": (4, 16)}  # bits, and the usual group size
 
 
 def random_weight(rows, columns, bits=4, group_size=32, *, zeros=True, dtype=torch.float16, g_idx=None, device="cpu"):
@@ -16,6 +20,20 @@ def random_weight(rows, columns, bits=4, group_size=32, *, zeros=True, dtype=tor
         group_size,
         None if g_idx is None else g_idx.to(device),
     )
+
+
+def random_float_weight(weight_type, rows, columns, group_size=None, *, dtype=torch.float32, g_idx=None):
+    """Any codes but NaN, and scales that make products with unit normal activations of order 1."""
+    bits, group_size = FLOAT_SCHEMES[weight_type][0], group_size or FLOAT_SCHEMES[weight_type][1]
+    groups = int(g_idx.max()) + 1 if g_idx is not None else 1 if group_size == -1 else -(-columns // group_size)
+    codes, size, overall = torch.randint(2**bits, (rows, columns), dtype=torch.uint8), columns**-0.5, None
+    if weight_type == "fp8":
+        codes, scales = codes.masked_fill(codes % 128 == 127, 0), (torch.randn(rows, groups) * size / 100).to(dtype)
+    elif weight_type == "mxfp4":
+        scales = torch.randint(120, 127, (rows, groups), dtype=torch.uint8) + round(math.log2(size))
+    else:
+        scales, overall = torch.randint(127, (rows, groups), dtype=torch.uint8), torch.rand(rows) * size / 200
+    return QuantizedWeight(codes, scales, None, bits, group_size, g_idx, weight_type=weight_type, global_scales=overall)
 
 
 @st.composite
