@@ -4,7 +4,6 @@ from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.header import FORMAT_VERSION, checked_weight, read_header
-from dqgemm.quant.interleave import deinterleave_records
 
 
 class NativeReader(Reader):
@@ -22,16 +21,12 @@ class NativeReader(Reader):
             raise ValueError(f"{missing[0]} is missing")
         if (stated := (format.out_features, format.in_features)) != shape:
             raise ValueError(f"its header says {list(stated)}, but the model's layer is {list(shape)}")
-        return Scheme(format.bits, format.group_size, act_order="columns" in parts or "g_idx" in parts)
+        return Scheme(format.bits, format.group_size, "columns" in parts or "g_idx" in parts, format.weight_type)
 
     def read(self, parts: Parts, shape: Shape) -> PackedWeight:
         if self.scheme(parts, shape).act_order and not {"columns", "g_idx"} <= parts.keys():
             raise ValueError("an act-order weight needs both columns and g_idx")
-        packed = checked_weight(read_header(parts["header"]), [parts.get(name) for name in PackedWeight._fields[1:]])
-        scales, zeros = deinterleave_records(packed.records, packed.format)
-        if not scales.isfinite().all() or (zeros is not None and int(zeros.amax()) >= 2**packed.format.bits):
-            raise ValueError("its scales or zero points are out of range")
-        return packed
+        return checked_weight(read_header(parts["header"]), [parts.get(name) for name in PackedWeight._fields[1:]])
 
 
 def check_version(version: object) -> None:

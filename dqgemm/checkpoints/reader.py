@@ -18,6 +18,7 @@ class Scheme(NamedTuple):
     bits: int
     group_size: int
     act_order: bool = False
+    weight_type: str = "int"
 
 
 class Reader(ABC):
@@ -88,7 +89,7 @@ class ForeignReader(Reader):
         return prepack(self.read_unpacked(parts, shape))
 
     def read_unpacked(self, parts: Parts, shape: Shape) -> QuantizedWeight:
-        bits, group_size, _ = self.scheme(parts, shape)
+        bits, group_size = self.scheme(parts, shape)[:2]
         codes, scales, zeros = self.decode(parts, *shape, bits)
         if zeros is not None and (zeros == 2 ** (bits - 1)).all():
             zeros = None

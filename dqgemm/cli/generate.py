@@ -69,7 +69,7 @@ def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
     try:
         source = Source(args.model, args.trust_remote_code, args.allow_pickle, revision=args.revision)
         tokenizer = source.tokenizer()
-        model = load_model(source, args.bits, config, args.calibration, device, None)
+        model = load_model(source, config, args.calibration, device, None)
     except (OSError, ValueError, ImportError) as error:
         raise OSError(f"cannot load {args.model}: {error}") from error
     if not model.can_generate():

@@ -17,6 +17,11 @@ from dqgemm.quant import PackedWeight, dequantize, prepack, to_device
 from dqgemm.quant.feedback import quantize_with_feedback
 
 
+def check_can_calibrate(weight_type: str) -> None:
+    if weight_type != "int":
+        raise ValueError(f"calibration fits only integer weights: omit it to round to the nearest {weight_type} values")
+
+
 def calibrate(
     model: nn.Module,
     names: list[str],

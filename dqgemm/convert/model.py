@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from dqgemm.convert.calibrate import calibrate
+from dqgemm.convert.calibrate import calibrate, check_can_calibrate
 from dqgemm.convert.fused_experts import experts_activation, is_fused_experts
 from dqgemm.convert.samples import Calibration
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear, float_weight, linear_class
 from dqgemm.quant import PackedWeight, to_device
+from dqgemm.quant.formats import resolve_scheme
 from dqgemm.quant.header import FORMAT_VERSION, METHOD
-from dqgemm.quant.quantized import SCALE_DTYPES, check_scheme
+from dqgemm.quant.layout import SCALE_DTYPES
 
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
@@ -33,6 +34,7 @@ def quantize_model(
     group_size: int = 128,
     *,
     symmetric: bool = False,
+    weight_type: str = "int",
     skip: Skip | None = None,
     calibration: Calibration | None = None,
     progress: bool = False,
@@ -42,6 +44,7 @@ def quantize_model(
     transformers' fused experts modules become QuantExperts, which are always rounded to nearest.
 
     Args:
+        weight_type: "int", "fp8", "mxfp4" or "nvfp4". The float types have their own bits, and FP4 its own groups.
         skip: layers to leave in float, instead of the default: the output layers and the experts' routers. Either
             patterns, each of which must match whole parts of some module's dotted name ("lm_head", "layers.0",
             "*_proj"), or a function of (name, layer).
@@ -56,7 +59,10 @@ def quantize_model(
         raise TypeError(
             "a lone layer cannot be replaced in place: use QuantLinear.from_float or QuantExperts.from_float"
         )
-    check_scheme(bits, group_size)
+    bits, group_size = resolve_scheme(bits, group_size, weight_type)
+    scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "weight_type": weight_type}
+    if calibration is not None:
+        check_can_calibrate(weight_type)
     layers = choose_layers(model, skip)
     if not layers:
         warnings.warn("Nothing was quantized: every linear layer is skipped, tied or quantized already", stacklevel=2)
@@ -68,28 +74,27 @@ def quantize_model(
         linears = [name for name, *_ in layers if linear_class(model.get_submodule(name))]
         calibrated = calibrate(model, linears, calibration, bits, group_size, symmetric, progress)
     # Only names are held here, so each float weight is freed as soon as its layer is replaced.
-    for names in tqdm(layers, desc=f"Quantizing to int{bits}", unit="layer", disable=not progress):
-        layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), bits, group_size, symmetric)
+    target = f"int{bits}" if weight_type == "int" else weight_type
+    for names in tqdm(layers, desc=f"Quantizing to {target}", unit="layer", disable=not progress):
+        layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), scheme)
         for name in names:
             model.set_submodule(name, layer)
-    _mark_as_quantized(getattr(model, "config", None), bits=bits, group_size=group_size, symmetric=symmetric)
+    _mark_as_quantized(getattr(model, "config", None), scheme)
     return model
 
 
-def _mark_as_quantized(config: Any, **scheme: int) -> None:
+def _mark_as_quantized(config: Any, scheme: dict[str, Any]) -> None:
     """Name our method in the config, so that transformers loads the saved model with our quantizer."""
     if hasattr(config, "save_pretrained") and not getattr(config, "quantization_config", None):
         config.quantization_config = {"quant_method": METHOD, "format_version": FORMAT_VERSION, **scheme}
 
 
-def _converted(source: Any, packed: PackedWeight | None, bits: int, group_size: int, symmetric: bool) -> nn.Module:
+def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any]) -> nn.Module:
     if activation := experts_activation(source):
-        experts = QuantExperts.from_float(
-            source.gate_up_proj, source.down_proj, bits, group_size, symmetric, activation
-        )
+        experts = QuantExperts.from_float(source.gate_up_proj, source.down_proj, activation=activation, **scheme)
         return experts.train(source.training)
     if packed is None:
-        layer = QuantLinear.from_float(source, bits, group_size, symmetric)
+        layer = QuantLinear.from_float(source, **scheme)
     else:
         layer = QuantLinear.from_packed(to_device(packed, source.weight.device), dtype=source.weight.dtype)
     layer.bias = source.bias  # the same Parameter: it may be tied, or known to an optimizer

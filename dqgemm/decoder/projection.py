@@ -10,7 +10,7 @@ from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import ACTIVATIONS, output_width
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight
-from dqgemm.quant.packed import PANEL_ROWS
+from dqgemm.quant.shards import can_stack_panels, stack_panels
 
 Part = tuple[PackedWeight, Tensor | None]  # with its bias
 
@@ -50,31 +50,19 @@ class Projection:
 
 
 def _can_merge(layers: Sequence[QuantLinear]) -> bool:
-    """Whether the merged weight is simply one layer's panels after another's."""
-
-    def kind(layer: QuantLinear) -> tuple[object, ...]:
-        packed, bias = layer.packed, layer.bias
-        order = None if packed.g_idx is None else tuple(packed.g_idx.tolist())
-        return packed.format._replace(out_features=0), order, bias is not None and bias.dtype
-
-    return len(set(map(kind, layers))) == 1 and all(layer.out_features % PANEL_ROWS == 0 for layer in layers[:-1])
+    bias_dtypes = {None if layer.bias is None else layer.bias.dtype for layer in layers}
+    return len(bias_dtypes) == 1 and can_stack_panels([layer.packed for layer in layers])
 
 
 def _merge(layers: Sequence[QuantLinear]) -> Part:
-    """Its tensors stay alive for a graph even if the layers are moved."""
-    parts = [layer.packed for layer in layers]
-    merged = parts[0]._replace(
-        format=parts[0].format._replace(out_features=sum(layer.out_features for layer in layers)),
-        words=_adjoin([part.words for part in parts]),
-        records=_adjoin([part.records for part in parts]),
-        exponent=torch.stack([part.exponent for part in parts]).amax(0),
-    )
+    """One weight and bias on the layers' own memory, which they keep alive for a graph even if the layers move."""
+    merged = stack_panels([layer.packed for layer in layers], _adjoin)
     biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
     return merged, _adjoin(biases) if biases else None
 
 
 def _adjoin(tensors: Sequence[Tensor]) -> Tensor:
-    """Their concatenation, which they are moved into. Those that lie so already, for another Decoder, stay."""
+    """Concatenate the tensors and make them views of the result, unless another Decoder has done so already."""
 
     def places() -> tuple[object, ...]:
         return tuple((tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors)

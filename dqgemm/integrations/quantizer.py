@@ -15,10 +15,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
 from dqgemm.checkpoints.native import NativeReader, check_version
-from dqgemm.integrations.transformers.plan import Plan
+from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.steps import Recipe, Step
+from dqgemm.quant.formats import resolve_scheme
 from dqgemm.quant.header import FORMAT_VERSION, METHOD
-from dqgemm.quant.quantized import check_scheme
 
 
 def register() -> None:
@@ -30,7 +30,8 @@ class DqgemmConfig(QuantizationConfigMixin):
     """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`."""
 
     __slots__ = ("given",)  # see `requested_config`; a slot, because transformers saves `__dict__` in config.json
-    given: dict[str, int]
+    given: dict[str, Any]
+    weight_type = "int"  # for pickles that lack it
 
     def __init__(
         self,
@@ -38,12 +39,14 @@ class DqgemmConfig(QuantizationConfigMixin):
         group_size: int = 128,
         symmetric: bool = False,
         skip: str | Iterable[str] | None = None,
+        *,
+        weight_type: str = "int",
     ) -> None:
-        check_scheme(bits, group_size)
+        bits, group_size = resolve_scheme(bits, group_size, weight_type)
         if callable(skip):
             raise TypeError("skip must be patterns here, because it is saved in config.json")
         self.quant_method, self.format_version = METHOD, FORMAT_VERSION
-        self.bits, self.group_size, self.symmetric = bits, group_size, symmetric
+        self.bits, self.group_size, self.symmetric, self.weight_type = bits, group_size, symmetric, weight_type
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
 
     @classmethod
@@ -51,24 +54,32 @@ class DqgemmConfig(QuantizationConfigMixin):
         with blame("quantization_config"):
             check_version(config_dict.get("format_version", FORMAT_VERSION))
         known: dict[str, Any] = {key: value for key, value in config_dict.items() if key in vars(cls())}
+        if "bits" not in known | kwargs:  # a config written by hand may give only the type
+            known = vars(cls(weight_type=(known | kwargs).get("weight_type", "int"))) | known
         # Not through the constructor: another tool's weights may have groups that we would not choose ourselves.
         return super().from_dict({}, return_unused_kwargs, **(known | kwargs))
 
     def recipe(self) -> Recipe:
-        return Recipe(self.bits, self.group_size, self.symmetric, self.skip, getattr(self, "given", {}))
+        return Recipe(
+            self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, getattr(self, "given", {})
+        )
 
     @classmethod
     def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
         """For weights that came quantized: their commonest scheme. It only informs, as each layer has its header."""
         config = cls()
-        for (bits, group_size, _), _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
-            config.update(bits=bits, group_size=group_size, symmetric=None)
+        for scheme, _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
+            config.update(
+                bits=scheme.bits, group_size=scheme.group_size, symmetric=None, weight_type=scheme.weight_type
+            )
         return config
 
 
-def requested_config(bits: int | None, group_size: int | None, symmetric: bool | None) -> DqgemmConfig:
+def requested_config(
+    bits: int | None, group_size: int | None, symmetric: bool | None, weight_type: str | None = None
+) -> DqgemmConfig:
     """None stands for an option that was not given. A quantized checkpoint must agree with the others."""
-    options = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+    options = {"weight_type": weight_type, "bits": bits, "group_size": group_size, "symmetric": symmetric}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     config = DqgemmConfig(**given)
     config.given = given
@@ -76,7 +87,7 @@ def requested_config(bits: int | None, group_size: int | None, symmetric: bool |
 
 
 class DqgemmQuantizer(HfQuantizer):
-    """Loads every tensor by a `Plan`. transformers still builds the model, places it, offloads it and ties it."""
+    """Loads every tensor by a `LoadingPlan`. transformers still builds, places, offloads and ties the model."""
 
     quantization_config: DqgemmConfig
     pre_quantized: bool
@@ -106,7 +117,7 @@ class DqgemmQuantizer(HfQuantizer):
         """Layers are swapped only here, because the plan needs these rules, which may include the caller's own."""
         if self._checkpoint is None:  # the model is loaded, and this is for an adapter
             return weight_conversions
-        plan = Plan(
+        plan = LoadingPlan(
             self._model, self._checkpoint, weight_conversions, self.quantization_config.recipe(), self._new_head
         )
         if self._checkpoint.is_quantized:

@@ -1,18 +1,18 @@
 """QuantExperts: the experts of a mixture-of-experts layer, with packed weights."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dqgemm.experts.operators import dequantize_expert, pack_experts, padded_rows, run_experts
+from dqgemm.experts.operators import dequantize_expert, run_experts
 from dqgemm.gemm.checks import check_gated
 from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
 from dqgemm.nn.packed_module import PackedModule, refuse_act_order
-from dqgemm.quant import PackedWeight, empty_packed, join
-from dqgemm.quant.interleave import deinterleave_records
+from dqgemm.quant import PackedWeight, empty_packed, prepack, quantize
+from dqgemm.quant.formats import codec_class, resolve_scheme
+from dqgemm.quant.shards import padded_rows, stack
 
 
 class QuantExperts(PackedModule):
@@ -32,6 +32,7 @@ class QuantExperts(PackedModule):
         bits: int = 4,
         group_size: int = 128,
         symmetric: bool = False,
+        weight_type: str = "int",
         activation: str = "swiglu",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -42,14 +43,13 @@ class QuantExperts(PackedModule):
             raise ValueError(f"num_experts, hidden_size and intermediate_size must be positive, but are {sizes}")
         dtype = self._weight_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
-        self.bits, self.group_size, self.activation = bits, group_size, activation
+        self.activation = activation
         for prefix, rows, columns in (
             ("gate_up_", 2 * padded_rows(intermediate_size), hidden_size),
             ("down_", padded_rows(hidden_size), intermediate_size),
         ):
-            self._set_packed(
-                prefix, empty_packed(num_experts * rows, columns, bits, group_size, symmetric, dtype, device)
-            )
+            scheme = (bits, group_size, symmetric, dtype, device)
+            self._set_packed(prefix, empty_packed(num_experts * rows, columns, *scheme, weight_type=weight_type))
 
     @classmethod
     def from_float(
@@ -60,6 +60,8 @@ class QuantExperts(PackedModule):
         group_size: int = 128,
         symmetric: bool = False,
         activation: str = "swiglu",
+        *,
+        weight_type: str = "int",
     ) -> "QuantExperts":
         """Quantize gate_up [E, 2I, H], whose gate rows come first, and down [E, H, I]."""
         if down.dim() != 3 or gate_up.shape != (down.shape[0], 2 * down.shape[2], down.shape[1]):
@@ -71,11 +73,16 @@ class QuantExperts(PackedModule):
         if gate_up.is_meta:
             raise ValueError("the weights are on the meta device, so they have no values: load them first")
         count, hidden, intermediate = down.shape
-        layer = cls(count, hidden, intermediate, bits=bits, group_size=group_size, activation=activation, device="meta")
-        packed_gate_up, packed_down = pack_experts(gate_up, down, bits, group_size, symmetric)
+        bits, group_size = resolve_scheme(bits, group_size, weight_type)
+        layer = cls(count, hidden, intermediate, activation=activation, device="meta")
         layer._weight_dtype = down.dtype
-        layer._set_packed("gate_up_", packed_gate_up)
-        layer._set_packed("down_", packed_down)
+        for name, matrices in (("gate_up", gate_up.unflatten(1, (2, -1))), ("down", down)):
+            try:
+                layer._set_packed(
+                    f"{name}_", _quantized_stack(matrices.detach(), bits, group_size, symmetric, weight_type)
+                )
+            except ValueError as error:
+                raise ValueError(f"cannot quantize {name}: {error}") from error
         return layer
 
     @property
@@ -103,21 +110,18 @@ class QuantExperts(PackedModule):
     def extra_repr(self) -> str:
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
-            f"intermediate_size={self.intermediate_size}, bits={self.bits}, group_size={self.group_size}, "
+            f"intermediate_size={self.intermediate_size}, {self._scheme_repr()}, "
             f"activation={self.activation}"
         )
 
 
-def stack_matrices(matrices: Sequence[PackedWeight]) -> PackedWeight:
-    """Packed matrices of one shape, as the tall weight of a QuantExperts. Each keeps its padding rows."""
-    rows = padded_rows(matrices[0].format.out_features)
-    parts = [matrix._replace(format=matrix.format._replace(out_features=rows)) for matrix in matrices]
-    if len(parts) == 1:
-        return parts[0]
-    if len({part.format for part in parts}) > 1:  # their scales' dtypes differ, or only some have zero points
-        return join(parts)
-    format = parts[0].format._replace(out_features=rows * len(parts))
-    words, records = torch.cat([part.words for part in parts]), torch.cat([part.records for part in parts])
-    scales, _ = deinterleave_records(records, format)
-    exponent = torch.full_like(parts[0].exponent, math.frexp(float(scales.abs().amax()))[1])
-    return PackedWeight(format, words, records, exponent)
+def _quantized_stack(matrices: Tensor, bits: int, group_size: int, symmetric: bool, weight_type: str) -> PackedWeight:
+    """Matrices [..., rows, columns] as one tall weight, in which each starts on a panel."""
+    rows, columns = matrices.shape[-2:]
+    if codec_class(weight_type).channel_records:  # each matrix gets a global scale of its own
+        parts = list(matrices.reshape(-1, rows, columns))
+    elif rows == padded_rows(rows):
+        parts = [matrices.reshape(-1, columns)]
+    else:
+        parts = [F.pad(matrices, (0, 0, 0, padded_rows(rows) - rows)).reshape(-1, columns)]
+    return stack([prepack(quantize(part, bits, group_size, symmetric, weight_type=weight_type)) for part in parts])

@@ -1,4 +1,4 @@
-"""QuantLinear: nn.Linear with a packed int4 or int8 weight."""
+"""QuantLinear: nn.Linear with a packed weight."""
 
 from typing import Any
 
@@ -36,6 +36,7 @@ class QuantLinear(PackedModule, nn.Linear):
         bits: int = 4,
         group_size: int = 128,
         symmetric: bool = False,
+        weight_type: str = "int",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -43,7 +44,10 @@ class QuantLinear(PackedModule, nn.Linear):
         dtype = dtype or torch.get_default_dtype()
         self.in_features, self.out_features = in_features, out_features
         self._weight_dtype = dtype
-        self._set_packed("", empty_packed(out_features, in_features, bits, group_size, symmetric, dtype, device))
+        empty = empty_packed(
+            out_features, in_features, bits, group_size, symmetric, dtype, device, weight_type=weight_type
+        )
+        self._set_packed("", empty)
         zeros = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         self.register_parameter("bias", zeros)
 
@@ -64,13 +68,19 @@ class QuantLinear(PackedModule, nn.Linear):
 
     @classmethod
     def from_float(
-        cls, linear: nn.Module, bits: int = 4, group_size: int = 128, symmetric: bool = False
+        cls,
+        linear: nn.Module,
+        bits: int = 4,
+        group_size: int = 128,
+        symmetric: bool = False,
+        *,
+        weight_type: str = "int",
     ) -> "QuantLinear":
         """Quantize an nn.Linear or a transformers Conv1D, which stays as it is. group_size=-1 is per channel."""
         weight = float_weight(linear)
         if weight.is_meta:
             raise ValueError("the weight is on the meta device, so it has no values: load the layer first")
-        packed = prepack(quantize(weight, bits, group_size, symmetric))
+        packed = prepack(quantize(weight, bits, group_size, symmetric, weight_type=weight_type))
         bias: Any = linear.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
@@ -87,21 +97,18 @@ class QuantLinear(PackedModule, nn.Linear):
         group_size: int,
         g_idx: Tensor | None = None,
         bias: Tensor | None = None,
+        weight_type: str = "int",
+        global_scales: Tensor | None = None,
     ) -> "QuantLinear":
         """A layer whose weight is (codes - zeros) * scales.
 
         codes is uint8 [out, in]; scales and zeros are [out, groups]; zeros=None means 2 ** (bits - 1).
-        g_idx gives each input column's group, for act-order weights.
+        g_idx gives each input column's group, for act-order weights. `QuantizedWeight` describes the other types.
         """
-        return cls.from_packed(prepack(QuantizedWeight(codes, scales, zeros, bits, group_size, g_idx)), bias)
-
-    @property
-    def bits(self) -> int:
-        return self._slots[""].format.bits
-
-    @property
-    def group_size(self) -> int:
-        return self._slots[""].format.group_size
+        weight = QuantizedWeight(
+            codes, scales, zeros, bits, group_size, g_idx, weight_type=weight_type, global_scales=global_scales
+        )
+        return cls.from_packed(prepack(weight), bias)
 
     @property
     def packed(self) -> PackedWeight:
@@ -131,7 +138,7 @@ class QuantLinear(PackedModule, nn.Linear):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"bits={self.bits}, group_size={self.group_size}, symmetric={not self._slots[''].format.has_zeros}"
+            f"{self._scheme_repr()}, symmetric={not self._format.has_zeros}"
         )
 
 

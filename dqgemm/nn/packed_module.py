@@ -25,11 +25,32 @@ class PackedModule(nn.Module):
     """Keeps each weight in buffers named `prefix` + header, words, records, exponent, columns and g_idx."""
 
     _takes_act_order = True
-    _weight_dtype = torch.bfloat16  # that which a float layer's weight would have: it follows casts of the module
+    _weight_dtype = torch.bfloat16  # the dtype that a float layer's weight would have, after any casts of the module
 
     def __init__(self) -> None:
         nn.Module.__init__(self)  # not nn.Linear's, which would allocate a float weight
         self._slots: dict[str, _Slot] = {}
+
+    @property
+    def bits(self) -> int:
+        return self._format.bits
+
+    @property
+    def group_size(self) -> int:
+        return self._format.group_size
+
+    @property
+    def weight_type(self) -> str:
+        return self._format.weight_type
+
+    @property
+    def _format(self) -> WeightFormat:
+        """That of the first weight. A module's weights all have the same type, bits and group size."""
+        return next(iter(self._slots.values())).format
+
+    def _scheme_repr(self) -> str:
+        kind = f"bits={self.bits}" if self.weight_type == "int" else f"weight_type={self.weight_type}"
+        return f"{kind}, group_size={self.group_size}"
 
     def _set_packed(self, prefix: str, packed: PackedWeight) -> None:
         header = write_header(packed.format, packed.words.device)
@@ -144,7 +165,8 @@ def _read_state(state_dict: dict[str, Any], prefix: str, slot: _Slot) -> PackedW
     if missing := [key for key, entry in zip(required, entries, strict=False) if entry is None]:
         raise ValueError(f"it lacks {', '.join(missing)}, and a packed weight loads whole or not at all")
     # An act-order weight's groups are given by its g_idx, and may be of a size that no constructor takes.
-    for field in ("out_features", "in_features", "bits", *(["group_size"] if tensors[-1] is None else [])):
+    grouping = ["group_size"] if tensors[-1] is None else []
+    for field in ("out_features", "in_features", "weight_type", "bits", *grouping):
         if (theirs := getattr(format, field)) != (ours := getattr(slot.format, field)):
             raise ValueError(f"it has {field}={theirs}, but the layer has {field}={ours}")
     return checked_weight(format, tensors)

@@ -78,10 +78,10 @@ def test_layers_that_overflow_stay_in_float32(tmp_path):
 def test_loading_holds_one_float_matrix_at_a_time(tmp_path, monkeypatch):
     folder, quantize, seen = float_checkpoint(tmp_path, "qwen3_moe"), steps.quantize, []
 
-    def watch(matrix, *scheme):
+    def watch(matrix, *scheme, **options):
         assert matrix.numel() <= 64 * 64 and not any(reference() is not None for reference in seen)
         seen.append(weakref.ref(matrix))
-        return quantize(matrix, *scheme)
+        return quantize(matrix, *scheme, **options)
 
     monkeypatch.setattr(steps, "quantize", watch)
     model = dqgemm.from_pretrained(folder)

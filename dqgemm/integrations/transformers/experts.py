@@ -10,12 +10,11 @@ from dqgemm.checkpoints import CheckpointError, Plain, Quantized, blame
 from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import Scheme, Shape
 from dqgemm.convert.fused_experts import experts_activation
-from dqgemm.experts.operators import padded_rows
 from dqgemm.integrations.modules import SeparateExperts
 from dqgemm.integrations.transformers.names import Weights, expert_names
 from dqgemm.integrations.transformers.steps import Recipe, Step, check_plain, placeholder_options, stored_state
-from dqgemm.nn.experts import QuantExperts, stack_matrices
-from dqgemm.quant import PackedWeight
+from dqgemm.nn.experts import QuantExperts
+from dqgemm.quant import PackedWeight, shards
 
 
 class Stack:
@@ -31,7 +30,7 @@ class Stack:
         singles = [name for name in expert_names(owner, module) if name.endswith(".down_proj.weight") == is_down]
         self.names = [self.name] if self.is_stacked else singles
         self._weights = weights
-        tall = (count * (1 if is_down else 2) * padded_rows(self.matrix[0]), self.matrix[1])
+        tall = (count * (1 if is_down else 2) * shards.padded_rows(self.matrix[0]), self.matrix[1])
         self._packed_shape = tall if self.is_stacked else self.matrix
 
     def schemes(self) -> set[Scheme | None]:
@@ -63,7 +62,7 @@ class Stack:
                         yield recipe.pack(self.owner, part, matrix.to(device))
 
         def run(device: torch.device) -> dict[str, Tensor]:
-            return stored_state(f"{self.owner}.{self.prefix}", stack_matrices(list(matrices(device))))
+            return stored_state(f"{self.owner}.{self.prefix}", shards.stack(list(matrices(device))))
 
         return Step(self.owner, [key for part in parts for key in part.keys], run, scheme)
 

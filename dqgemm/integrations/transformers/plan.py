@@ -34,7 +34,7 @@ from dqgemm.quant import PackedWeight, dequantize
 _ONLY_UNDER_SOME_HEADS = r"(^|\.)(pooler\.|mask_token$)"
 
 
-class Plan:
+class LoadingPlan:
     """Checks every name and shape in `checkpoint` against `model`, and swaps quantized layers into the model.
 
     The model is on the meta device and stays there. `new_head` says that the checkpoint was saved with another head, so

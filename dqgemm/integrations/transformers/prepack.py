@@ -18,8 +18,8 @@ from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.replacing import check_sub_folders
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
 from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
-from dqgemm.integrations.transformers.plan import Plan
-from dqgemm.integrations.transformers.pretrained import calibrated, check_bits
+from dqgemm.integrations.transformers.plan import LoadingPlan
+from dqgemm.integrations.transformers.pretrained import calibrated
 from dqgemm.integrations.transformers.source import Source
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight, dequantize, to_device
@@ -53,8 +53,7 @@ def prepack_checkpoint(
     meter, model = _ErrorMeter(), source.skeleton()
     config = requested_config(bits, group_size, symmetric)
     recipe = replace(config.recipe(), observe=meter.add)
-    plan = Plan(model, source.checkpoint, get_model_conversion_mapping(model), recipe)
-    check_bits(source, bits, model)
+    plan = LoadingPlan(model, source.checkpoint, get_model_conversion_mapping(model), recipe)
     layers = {step.name for step in plan.steps if step.scheme}
     if not layers:
         raise ValueError(f"{source.folder.name} has no layers to quantize")

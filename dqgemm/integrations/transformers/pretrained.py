@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from dqgemm.convert import quantize_model
+from dqgemm.convert.calibrate import check_can_calibrate
 from dqgemm.convert.samples import Calibration
 from dqgemm.integrations.calibration import calibration_tokens
 from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
 from dqgemm.integrations.transformers.source import Source
-from dqgemm.nn import QuantExperts, QuantLinear
-from dqgemm.quant.quantized import SCALE_DTYPES
+from dqgemm.quant.layout import SCALE_DTYPES
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 _REFUSED = ("subfolder", "variant", "gguf_file", "state_dict", "config", "quantization_config", "output_loading_info")
@@ -23,6 +23,7 @@ def from_pretrained(
     bits: int | None = None,
     group_size: int | None = None,
     symmetric: bool | None = None,
+    weight_type: str | None = None,
     calibration: Any = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -31,11 +32,11 @@ def from_pretrained(
     allow_pickle: bool = False,
     **options: Any,
 ) -> Any:
-    """Load a float, GPTQ, AWQ, compressed-tensors or prepacked model from a folder or the Hugging Face Hub.
+    """Load a float, quantized or prepacked model from a folder or the Hugging Face Hub.
 
     Args:
-        bits, group_size, symmetric: for a float checkpoint; 4, 128 and False by default. A quantized one keeps its own
-            integers, and must agree with those that are given.
+        bits, group_size, symmetric, weight_type: for a float checkpoint; 4, 128, False and "int" by default. A
+            quantized one keeps its own codes and scales, and must agree with the options that are given.
         calibration: for a float checkpoint: a text file's path, a list of strings, token ids or "self". The float
             model is then held on `device` until it is quantized.
         device: the CPU by default.
@@ -45,7 +46,7 @@ def from_pretrained(
         options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
             the model's config.
     """
-    config = requested_config(bits, group_size, symmetric)
+    config = requested_config(bits, group_size, symmetric, weight_type)
     if device is not None and "device_map" in options:
         raise ValueError("pass device or device_map, not both")
     if "skip" in options:
@@ -57,18 +58,14 @@ def from_pretrained(
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     source = Source(name_or_folder, trust_remote_code, allow_pickle, revision=revision, **hub_options)
     source.override(options)
-    return load_model(source, bits, config, calibration, device, dtype, **options)
+    return load_model(source, config, calibration, device, dtype, **options)
 
 
-def load_model(
-    source: Source, bits: int | None, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any
-) -> Any:
+def load_model(source: Source, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any) -> Any:
     source.skeleton()  # so that a config that describes no model is named as the cause
     if calibration is not None:
         return calibrated(source, config, calibration, device, dtype, **options)
-    model = _load(source, config, device, dtype, **options)
-    check_bits(source, bits, model)
-    return model
+    return _load(source, config, device, dtype, **options)
 
 
 def _load(source: Source, config: DqgemmConfig, device: Any, dtype: Any, **options: Any) -> Any:
@@ -88,6 +85,7 @@ def _load(source: Source, config: DqgemmConfig, device: Any, dtype: Any, **optio
 
 
 def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any) -> Any:
+    check_can_calibrate(config.weight_type)
     tokens = _tokens(source, calibration)
     model = _load(source, DqgemmConfig(skip="*"), device, dtype, **options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):  # quantize_model would leave them all in float
@@ -95,12 +93,6 @@ def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: A
     quantize_model(model, config.bits, config.group_size, symmetric=config.symmetric, calibration=tokens, progress=True)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
-
-
-def check_bits(source: Source, bits: int | None, model: Any) -> None:
-    stored = {module.bits for module in model.modules() if isinstance(module, QuantLinear | QuantExperts)}
-    if bits is not None and stored and bits not in stored:
-        raise ValueError(f"{source.folder.name} has {min(stored)}-bit weights, which are never requantized: omit bits")
 
 
 def _tokens(source: Source, calibration: Any) -> Calibration:

@@ -12,8 +12,9 @@ from dqgemm.checkpoints.reader import Scheme
 from dqgemm.convert.model import Skip
 from dqgemm.nn.markers import with_markers
 from dqgemm.quant import PackedWeight, prepack, quantize
+from dqgemm.quant.formats import codec_class
 from dqgemm.quant.header import packed_state, read_header
-from dqgemm.quant.quantized import SCALE_DTYPES
+from dqgemm.quant.layout import SCALE_DTYPES
 
 
 class Step(NamedTuple):
@@ -31,24 +32,26 @@ class Recipe:
     group_size: int = 128
     symmetric: bool = False
     skip: Skip | None = None
-    given: dict[str, int] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
+    weight_type: str = "int"
+    given: dict[str, Any] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
     calibrated: dict[str, PackedWeight] = field(default_factory=dict)  # the layers that are done already
     observe: Callable[[str, Tensor, PackedWeight], None] | None = None  # sees each float matrix and what it became
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.bits, self.group_size)
+        return Scheme(self.bits, self.group_size, weight_type=self.weight_type)
 
     def pack(self, layer: str, source: Plain, matrix: Tensor) -> PackedWeight:
         with blame(source.where):
-            packed = self.calibrated.pop(layer, None)
-            packed = packed or prepack(quantize(matrix, self.bits, self.group_size, self.symmetric))
+            packed = self.calibrated.pop(layer, None) or prepack(
+                quantize(matrix, self.bits, self.group_size, self.symmetric, weight_type=self.weight_type)
+            )
         if self.observe:
             self.observe(layer, matrix, packed)
         return packed
 
 
-def check_given_options(given: dict[str, int], steps: Sequence[Step]) -> None:
+def check_given_options(given: dict[str, Any], steps: Sequence[Step]) -> None:
     """Quantized weights are never requantized, so an option that none of them has would be ignored."""
     examples = {step.scheme: step for step in steps if step.scheme}
     for option, value in given.items():
@@ -74,8 +77,9 @@ def stored_state(prefix: str, packed: PackedWeight) -> dict[str, Tensor]:
 
 def placeholder_options(scheme: Scheme, dtype: torch.dtype) -> dict[str, Any]:
     """A quantized layer's options on the meta device. Loading an act-order weight replaces its group size."""
-    group_size = 32 if scheme.act_order else scheme.group_size
-    return {"bits": scheme.bits, "group_size": group_size, "device": "meta", "dtype": dtype}
+    group_size = (codec_class(scheme.weight_type).fixed_group_size or 32) if scheme.act_order else scheme.group_size
+    options = {"bits": scheme.bits, "group_size": group_size, "weight_type": scheme.weight_type}
+    return options | {"device": "meta", "dtype": dtype}
 
 
 def check_plain(weight: Plain, shape: Sequence[int], is_float: bool = True) -> None:

@@ -13,9 +13,8 @@ from dqgemm.experts.operators import run_experts
 from dqgemm.integrations.vllm.inbox import Inbox, announce
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.shards import SMALLEST_GROUP, pack_columns, take_rows
-from dqgemm.nn.experts import stack_matrices
 from dqgemm.nn.packed_module import PackedModule
-from dqgemm.quant import PackedWeight, QuantizedWeight, prepack
+from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, shards
 
 Matrix = tuple[int, str]  # an expert's number in the checkpoint, and its projection
 
@@ -69,7 +68,7 @@ class DqgemmExpertsMethod(FusedMoEMethodBase):
         with blame(self._name):
             if missing := [matrix for matrix in gate_up + down if matrix not in self._matrices]:
                 raise MissingWeights(f"expert {expert}'s {name} projection" for expert, name in missing)
-            stacks = [stack_matrices([self._matrices.pop(matrix) for matrix in stack]) for stack in (gate_up, down)]
+            stacks = [shards.stack([self._matrices.pop(matrix) for matrix in stack]) for stack in (gate_up, down)]
         layer.dqgemm = StackedExperts(stacks[0], stacks[1], _ACTIVATIONS[layer.activation.value])
         announce("experts", stacks[0])
 

@@ -35,7 +35,7 @@ class FloatReader(Reader):
         return prepack(self.read_unpacked(parts, shape))
 
     def read_unpacked(self, parts: Parts, shape: Shape) -> QuantizedWeight:
-        bits, group_size, _ = self.scheme(parts, shape)
+        bits, group_size = self.scheme(parts, shape)[:2]
         return quantize(parts["weight"], bits, group_size)
 
 
