@@ -5,13 +5,10 @@
 // softmax while P V runs. And the warpgroups take turns to start, so that one multiplies while another exponentiates.
 #pragma once
 
-// clang-format off: it must come first, to switch CuTe's extra shapes on
-#include "attention/sm90_products.cuh"
-// clang-format on
-
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "attention/output.cuh"
+#include "attention/sm90_products.cuh"
 #include "attention/spare_rows.cuh"
 #include "common/chain.cuh"
 

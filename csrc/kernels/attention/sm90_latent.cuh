@@ -4,11 +4,8 @@
 // features. While the first loads the next keys, the second computes the probabilities for both.
 #pragma once
 
-// clang-format off: it must come first, to switch CuTe's extra shapes on
-#include "attention/sm90_products.cuh"
-// clang-format on
-
 #include "attention/multistage_attention.cuh"
+#include "attention/sm90_products.cuh"
 
 namespace dq {
 

@@ -1,7 +1,8 @@
 // A warpgroup's two multiplications, Q K^T and P V, with wgmma. Both only start the work; the caller waits.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // widths such as 80 and 112, which fill shared memory best
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>  // widths such as 80 and 112, which fill shared memory best
 
 #include "common/sm80.cuh"
 #include "common/sm90.cuh"
