@@ -32,8 +32,6 @@ def auto_round_reader(settings: Settings) -> Reader:
         scheme = {key: rule.get(key, int, value) for key, value in base.items()}
         if scheme["bits"] < _FLOAT_BITS:
             rule.choice("data_type", "int", "int_sym", "int_asym")
-            if rule.get("act_bits", int, _FLOAT_BITS) < _FLOAT_BITS:
-                raise ValueError("act_bits is not supported: dqgemm quantizes weights only")
             schemes.append(scheme)
     if not schemes:
         raise ValueError(f"bits is {base['bits']}, so no layer is quantized")

@@ -1,9 +1,11 @@
 """AWQ's GEMM layout: codes and zero points are both packed along the outputs, even ones first."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from dqgemm.checkpoints.config import Settings
-from dqgemm.checkpoints.reader import Declared, ForeignReader, Parts, split_words, word_count
+from dqgemm.checkpoints.reader import Declared, Decoded, ForeignReader, Parts, split_words, word_count
 
 
 class AwqReader(ForeignReader):
@@ -12,16 +14,17 @@ class AwqReader(ForeignReader):
     def __init__(self, *schemes: Settings) -> None:
         super().__init__([_declared(settings) for settings in schemes])
 
-    def shapes(self, parts: Parts, rows: int, columns: int, bits: int, groups: int) -> dict[str, tuple[int, ...]]:
-        words = word_count(rows, bits)
+    def shapes(self, parts: Parts, rows: int, columns: int, scheme: Declared, groups: int) -> dict[str, Sequence[int]]:
+        words = word_count(rows, scheme.bits)
         return {"qweight": (columns, words), "qzeros": (groups, words), "scales": (groups, rows)}
 
-    def decode(self, parts: Parts, rows: int, columns: int, bits: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    def decode(self, parts: Parts, rows: int, columns: int, scheme: Declared) -> Decoded:
         def by_row(words: Tensor) -> Tensor:
             """A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7."""
-            return split_words(words, bits).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)[:rows]
+            return split_words(words, scheme.bits).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)[:rows]
 
-        return by_row(parts["qweight"]), parts["scales"].T, by_row(parts["qzeros"]) if "qzeros" in parts else None
+        zeros = by_row(parts["qzeros"]) if "qzeros" in parts else None
+        return Decoded(by_row(parts["qweight"]), parts["scales"].T, zeros)
 
 
 def _declared(settings: Settings) -> Declared:

@@ -3,9 +3,11 @@
 import os
 import pickle
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -17,8 +19,10 @@ from dqgemm.checkpoints.errors import CheckpointError, blame
 from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
-from dqgemm.nn.markers import FLOAT_NAMES, is_marker
-from dqgemm.quant import PackedWeight
+from dqgemm.nn.markers import is_marker
+from dqgemm.quant import PackedWeight, QuantizedWeight
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -43,10 +47,28 @@ class Quantized(Stored):
             return self.reader.scheme(self.parts, shape)
 
     def load(self, shape: Shape, device: torch.device) -> PackedWeight:
-        parts = {name: part.to(device) for name, part in self.parts.items()}
+        return self._read(self.reader.read, shape, device)
+
+    def load_unpacked(self, shape: Shape, device: torch.device) -> QuantizedWeight:
+        """For a caller that rearranges the rows before it packs them."""
+        return self._read(self.reader.read_unpacked, shape, device)
+
+    @property
+    def expert_count(self) -> int | None:
+        """For experts that another tool stacked. Our own stacks are one tall matrix, so they give None."""
+        return self.reader.expert_count(self.parts)
+
+    def expert(self, index: int, shape: Shape, transposed: bool = False) -> "Quantized":
+        """One matrix of such a stack, with its rows in stored order. See `Reader.expert`."""
+        with blame(self.where):
+            parts = self.reader.expert(self.parts, index, shape, transposed)
+        return replace(self, where=f"{self.where}, expert {index}", parts=parts)
+
+    def _read(self, read: Callable[[Parts, Shape], T], shape: Shape, device: torch.device) -> T:
         self.scheme(shape)  # apart, so that a device's own RuntimeError is not blamed on the file
+        parts = {name: part.to(device) for name, part in self.parts.items()}
         with blame(self.where, NotImplementedError):
-            return self.reader.read(parts, shape)
+            return read(parts, shape)
 
 
 class Checkpoint:
@@ -72,14 +94,15 @@ class Checkpoint:
         weights: dict[str, Plain | Quantized] = {}
         remaining = dict(self.tensors)
         reader = self.reader or NativeReader()
+        candidates: defaultdict[str, dict[str, str]] = defaultdict(dict)  # the key of each weight's parts
         for key in self.tensors:
-            module, dot, last = key.rpartition(".")
-            for prefix, replaced in FLOAT_NAMES.items():
-                if key in remaining and last.startswith(prefix) and last.removeprefix(prefix) in reader.markers:
-                    keys = {part: module + dot + prefix + part for part in reader.markers + reader.others}
-                    parts = {part: remaining.pop(key) for part, key in keys.items() if key in remaining}
-                    where = f"{self._files[key]}: {module}"
-                    weights[module + dot + replaced] = Quantized([keys[part] for part in parts], where, reader, parts)
+            if place := reader.place(key):
+                candidates[place[0]][place[1]] = key
+        for name, keys in candidates.items():
+            if marked := [key for part, key in keys.items() if reader.marks(part, remaining[key].dtype)]:
+                where = f"{self._files[marked[0]]}: {name.removesuffix('.weight')}"
+                parts = {part: remaining.pop(key) for part, key in keys.items()}
+                weights[name] = Quantized(list(keys.values()), where, reader, parts)
         for key, tensor in remaining.items():
             if key in weights and is_marker(tensor):
                 weights[key].keys.append(key)

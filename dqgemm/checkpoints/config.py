@@ -75,6 +75,10 @@ class Settings:
             raise ValueError(f"{spellings.split()[0]} {value!r:.60} is not supported, only {', '.join(supported)}")
         return value
 
+    def has(self, spellings: str) -> bool:
+        """Whether any of these keys has a value other than false or an empty one."""
+        return any(key in spellings.split() and value for key, value in self.items)
+
     def forbid(self, key: str, reason: str) -> None:
-        if any(name == key and value for name, value in self.items):
+        if self.has(key):
             raise ValueError(f"{key} is not supported: {reason}")

@@ -11,7 +11,12 @@ COMPANIONS = (
     *("normalizer.json", "emoji.json", "byte_maps.json", "word_shape.json", "word_pronunciation.json"),
 )
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md")
-QUANTIZATION_SETTINGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+QUANTIZATION_SETTINGS = (
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "hf_quant_config.json",
+)
 CHAT_TEMPLATES = "additional_chat_templates"
 MODULE_LIST = "modules.json"  # sentence-transformers lists a model's stages here, each with its sub-folder
 

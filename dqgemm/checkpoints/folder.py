@@ -9,7 +9,7 @@ from typing import Any
 
 from dqgemm.checkpoints.config import read_json
 from dqgemm.checkpoints.errors import CheckpointError, LfsPointer, blame, listing
-from dqgemm.checkpoints.file_names import CHAT_TEMPLATES, COMPANIONS, MODULE_LIST
+from dqgemm.checkpoints.file_names import CHAT_TEMPLATES, COMPANIONS, MODULE_LIST, QUANTIZATION_SETTINGS
 
 # In order of preference. Older tools named the file after the scheme, as in gptq_model-4bit-128g.safetensors.
 _SAFETENSORS = (
@@ -30,7 +30,7 @@ class Folder:
         self._is_local, self._hub_options = self.path.is_dir(), hub_options
         if self.path.is_file():
             raise NotADirectoryError(f"{name} is a file: name the model's folder")
-        self.download("config.json", "quant*_config.json", *self.companions, ignore=["*/*"])
+        self.download("config.json", *QUANTIZATION_SETTINGS, *self.companions, ignore=["*/*"])
 
     def file(self, name: object) -> Path:
         """A file that is ready to be read. Opening it here names a lack of permission, which safetensors does not."""

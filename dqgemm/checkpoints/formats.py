@@ -6,25 +6,39 @@ from typing import Any
 
 from dqgemm.checkpoints.auto_round import auto_round_reader
 from dqgemm.checkpoints.awq import AwqReader
-from dqgemm.checkpoints.compressed_tensors import CompressedTensorsReader
+from dqgemm.checkpoints.compressed_tensors import compressed_tensors_reader
 from dqgemm.checkpoints.config import Settings, read_json
 from dqgemm.checkpoints.errors import blame
 from dqgemm.checkpoints.folder import Folder
+from dqgemm.checkpoints.fp8 import Fp8Reader, mxfp8_reader
 from dqgemm.checkpoints.gptq import GptqReader
+from dqgemm.checkpoints.modelopt import modelopt_reader
+from dqgemm.checkpoints.mxfp4 import Mxfp4Reader
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Reader
 from dqgemm.quant.header import METHOD
 
-READERS: dict[str, Callable[[Settings], Reader]] = {
+# By quant_method. Settings that leave every weight in float give no reader.
+READERS: dict[str, Callable[[Settings], Reader | None]] = {
     "gptq": GptqReader,
     "awq": AwqReader,
-    "compressed-tensors": CompressedTensorsReader,
+    "compressed-tensors": compressed_tensors_reader,
     "auto-round": auto_round_reader,
+    "fp8": Fp8Reader,
+    "mxfp8": mxfp8_reader,
+    "mxfp4": Mxfp4Reader,
+    "modelopt": modelopt_reader,
     METHOD: NativeReader,
 }
+_OTHER_SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
 _SECTIONS = ("quantization_config", "compression_config")
 # Files that may hold quantization settings, each with the method that it implies when it names none.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": None,
+    "hf_quant_config.json": "modelopt",
+}
 
 
 def read_config(folder: Folder) -> tuple[dict[str, Any], Reader | None]:
@@ -40,13 +54,13 @@ def read_config(folder: Folder) -> tuple[dict[str, Any], Reader | None]:
 def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> Reader | None:
     """`section` holds the quantization settings of the config.json at `path`, if it has any."""
     with blame(path):
-        settings = None if section is None else Settings(section)
+        settings = None if section is None else _settings(section)
         method = settings and _method(settings, None)
 
     sources = [path]
     for side_file, side_section in side_files.items():
         with blame(side_file):
-            content = Settings(side_section)
+            content = _settings(side_section)
             if settings is None:
                 sources, settings, method = [side_file], content, _method(content, SIDE_FILES[side_file.name])
             elif method != METHOD and method == _method(content, SIDE_FILES[side_file.name]):
@@ -71,6 +85,15 @@ def _merge(settings: Settings, more: Settings) -> None:
     settings.items += [(key, value) for key, value in more.items if key not in known or not isinstance(value, dict)]
 
 
+def _settings(section: object) -> Settings:
+    """ModelOpt may keep its settings one level down."""
+    settings = Settings(section)
+    nested = [value for key, value in settings.items if key == "quantization" and isinstance(value, dict)]
+    settings.items += [item for inner in nested for item in Settings(inner).items]
+    return settings
+
+
 def _method(settings: Settings, default: str | None) -> str | None:
+    default = "modelopt" if settings.has("quant_algo") else default
     method = settings.get("quant_method", str, None) or settings.get("method", str, default)
-    return method and method.replace("compressed_tensors", "compressed-tensors")
+    return method and _OTHER_SPELLINGS.get(method, method)

@@ -1,10 +1,12 @@
 """GPTQ, versions 1 and 2: codes are packed along the inputs, and zero points along the outputs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from dqgemm.checkpoints.config import Settings
-from dqgemm.checkpoints.reader import Declared, ForeignReader, Parts, split_words, word_count
+from dqgemm.checkpoints.reader import Declared, Decoded, ForeignReader, Parts, split_words, word_count
 
 
 class GptqReader(ForeignReader):
@@ -27,21 +29,21 @@ class GptqReader(ForeignReader):
         self._has_act_order = any("g_idx" in scheme.required for scheme in declared)
         super().__init__(declared)
 
-    def shapes(self, parts: Parts, rows: int, columns: int, bits: int, groups: int) -> dict[str, tuple[int, ...]]:
+    def shapes(self, parts: Parts, rows: int, columns: int, scheme: Declared, groups: int) -> dict[str, Sequence[int]]:
         return {
-            "qweight": (word_count(columns, bits, self._word), rows),
-            "qzeros": (groups, word_count(rows, bits, self._word)),
+            "qweight": (word_count(columns, scheme.bits, self._word), rows),
+            "qzeros": (groups, word_count(rows, scheme.bits, self._word)),
             "scales": (groups, rows),
             "g_idx": (columns,),
         }
 
-    def decode(self, parts: Parts, rows: int, columns: int, bits: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        zeros = parts["qzeros"]
+    def decode(self, parts: Parts, rows: int, columns: int, scheme: Declared) -> Decoded:
+        zeros, bits = parts["qzeros"], scheme.bits
         if self._is_v1 and zeros.dtype == self._word:
             # Version 1 subtracted 1 from every field of the whole word, so a zero point of 0 borrowed from the next.
             zeros = zeros + sum(1 << shift for shift in range(0, 8 * self._word.itemsize, bits))
         codes = split_words(parts["qweight"].T, bits, self._word)[:, :columns]
-        return codes, parts["scales"].T, split_words(zeros, bits, self._word)[:, :rows].T
+        return Decoded(codes, parts["scales"].T, split_words(zeros, bits, self._word)[:, :rows].T)
 
     def g_idx(self, parts: Parts) -> Tensor | None:
         g_idx = parts.get("g_idx")

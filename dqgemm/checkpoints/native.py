@@ -2,8 +2,13 @@
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
+from dqgemm.nn.markers import FLOAT_NAMES
 from dqgemm.quant import PackedWeight
+<<<<<<< HEAD
 from dqgemm.quant.header import FORMAT_VERSION, checked_weight, read_header
+=======
+from dqgemm.quant.header import FORMAT_VERSION, TENSORS, checked_weight, read_header
+>>>>>>> a78ca10 (Read FP8, MXFP4, NVFP4 and unpacked integer checkpoints)
 
 
 class NativeReader(Reader):
@@ -12,6 +17,13 @@ class NativeReader(Reader):
     def __init__(self, settings: Settings | None = None) -> None:
         if settings:
             check_version(settings.get("format_version", int))
+
+    def place(self, key: str) -> tuple[str, str] | None:
+        module, dot, last = key.rpartition(".")
+        for prefix, float_name in FLOAT_NAMES.items():
+            if last.startswith(prefix) and (part := last.removeprefix(prefix)) in self.markers + self.others:
+                return module + dot + float_name, part
+        return None
 
     def scheme(self, parts: Parts, shape: Shape) -> Scheme:
         if "header" not in parts:
@@ -26,7 +38,11 @@ class NativeReader(Reader):
     def read(self, parts: Parts, shape: Shape) -> PackedWeight:
         if self.scheme(parts, shape).act_order and not {"columns", "g_idx"} <= parts.keys():
             raise ValueError("an act-order weight needs both columns and g_idx")
+<<<<<<< HEAD
         return checked_weight(read_header(parts["header"]), [parts.get(name) for name in PackedWeight._fields[1:]])
+=======
+        return checked_weight(read_header(parts["header"]), [parts.get(name) for name in TENSORS])
+>>>>>>> a78ca10 (Read FP8, MXFP4, NVFP4 and unpacked integer checkpoints)
 
 
 def check_version(version: object) -> None:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import dqgemm
 from dqgemm.checkpoints import Checkpoint, CheckpointError
 from dqgemm.checkpoints.config import Settings
-from dqgemm.checkpoints.formats import READERS
+from dqgemm.checkpoints.formats import READERS, choose_reader
 from dqgemm.cli import main
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import AWQ, GPTQ, assert_same_logits, assert_same_model, quantized_checkpoint
@@ -35,13 +35,15 @@ def read(config, parts, shape):
     return dqgemm.dequantize(READERS[config["quant_method"]](Settings(config)).read(parts, shape))
 
 
-@pytest.mark.parametrize("name", ["gptq-v1-actorder", "gptq-v2", "awq", "compressed-tensors"])
-def test_a_layer_written_by_the_real_tool(name):
-    config = w.read_json(LAYERS / f"{name}.json")
-    checkpoint = Checkpoint([LAYERS / f"{name}.safetensors"], READERS[config["quant_method"]](Settings(config)))
+@pytest.mark.parametrize("path", sorted(LAYERS.glob("*.json")), ids=lambda path: path.stem)
+def test_a_layer_written_by_the_real_tool(path, device):
+    checkpoint = Checkpoint([path.with_suffix(".safetensors")], choose_reader(path, w.read_json(path), {}))
     expected = checkpoint.tensors["expected"]
-    packed = checkpoint.weights["layer.weight"].load(tuple(expected.shape), torch.device("cpu"))
-    assert torch.equal(dqgemm.dequantize(packed).to(expected.dtype), expected)
+    shape = tuple(expected.shape)
+    weight = checkpoint.weights.get("layer.weight") or checkpoint.weights["experts.down_proj"].expert(3, shape)
+    packed = weight.load(shape, torch.device(device))
+    assert torch.equal(dqgemm.dequantize(packed).to(expected), expected)
+    assert checkpoint.weights.keys() <= {"expected", "layer.weight", "experts.down_proj", "experts.down_proj_bias"}
 
 
 @given(
@@ -257,7 +259,7 @@ def test_auto_round(folder, packing, write, bits):
     twin = quantized_checkpoint(
         folder,
         lambda weight: {name: part for name, part in write(weight).items() if name != "g_idx"},
-        AUTO_ROUND | packing | {"extra_config": extra, "block_name_to_quantize": "model.layers"},
+        AUTO_ROUND | packing | {"extra_config": extra, "block_name_to_quantize": "model.layers", "act_bits": 8},
         scheme=lambda name: None if name in extra else wider if name.endswith("down_proj") else {},
     )
     for model in both_ways(folder):
@@ -268,7 +270,6 @@ def test_auto_round(folder, packing, write, bits):
     ("change", "message"),
     [
         ({"data_type": "mx_fp"}, "data_type 'mx_fp' is not supported"),
-        ({"extra_config": {"lm_head": {"act_bits": 8}}}, "weights only"),
         ({"extra_config": {"lm_head": {"bits": 3}}}, "bits must be"),
         ({"packing_format": "auto_round:fp8"}, "packing_format 'auto_round:fp8' is not supported"),
     ],

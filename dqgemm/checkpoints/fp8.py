@@ -1,0 +1,20 @@
+"""quant_method fp8 and mxfp8, as DeepSeek, Qwen, Mistral and MiniMax write them."""
+
+from dqgemm.checkpoints.config import Settings
+from dqgemm.checkpoints.modelopt import NVFP4
+from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, MXFP4, RowMajorReader, fp8_blocks
+
+
+class Fp8Reader(RowMajorReader):
+    scale_names = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")  # each multiplies, even the first
+    markers, others = scale_names[:-1], ("weight", "scale", "weight_scale_2")  # a norm may have a `scale` too
+    ignored = ACTIVATION_SCALES + CACHE_SCALES
+
+    def __init__(self, settings: Settings, default_block: list[int] | None = None) -> None:
+        settings.choice("fmt", "e4m3")
+        # A mixture's experts may be FP4, as DeepSeek-V4's are. These settings do not say so, but the tensors do.
+        super().__init__([fp8_blocks(settings.get("weight_block_size", list, default_block)), MXFP4, NVFP4])
+
+
+def mxfp8_reader(settings: Settings) -> Fp8Reader:
+    return Fp8Reader(settings, default_block=[1, 32])
