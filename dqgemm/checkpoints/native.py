@@ -4,11 +4,7 @@ from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
 from dqgemm.nn.markers import FLOAT_NAMES
 from dqgemm.quant import PackedWeight
-<<<<<<< HEAD
-from dqgemm.quant.header import FORMAT_VERSION, checked_weight, read_header
-=======
 from dqgemm.quant.header import FORMAT_VERSION, TENSORS, checked_weight, read_header
->>>>>>> a78ca10 (Read FP8, MXFP4, NVFP4 and unpacked integer checkpoints)
 
 
 class NativeReader(Reader):
@@ -38,11 +34,7 @@ class NativeReader(Reader):
     def read(self, parts: Parts, shape: Shape) -> PackedWeight:
         if self.scheme(parts, shape).act_order and not {"columns", "g_idx"} <= parts.keys():
             raise ValueError("an act-order weight needs both columns and g_idx")
-<<<<<<< HEAD
-        return checked_weight(read_header(parts["header"]), [parts.get(name) for name in PackedWeight._fields[1:]])
-=======
         return checked_weight(read_header(parts["header"]), [parts.get(name) for name in TENSORS])
->>>>>>> a78ca10 (Read FP8, MXFP4, NVFP4 and unpacked integer checkpoints)
 
 
 def check_version(version: object) -> None:

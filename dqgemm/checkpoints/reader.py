@@ -129,15 +129,9 @@ class ForeignReader(Reader):
         return prepack(self.read_unpacked(parts, shape))
 
     def read_unpacked(self, parts: Parts, shape: Shape) -> QuantizedWeight:
-<<<<<<< HEAD
-        bits, group_size = self.scheme(parts, shape)[:2]
-        codes, scales, zeros = self.decode(parts, *shape, bits)
-        if zeros is not None and (zeros == 2 ** (bits - 1)).all():
-=======
         scheme = self._fitting(parts, shape)
         codes, scales, zeros, global_scales = self.decode(parts, *shape, scheme)
         if zeros is not None and (zeros == 2 ** (scheme.bits - 1)).all():
->>>>>>> a78ca10 (Read FP8, MXFP4, NVFP4 and unpacked integer checkpoints)
             zeros = None
         if (g_idx := self.g_idx(parts)) is None:
             g_idx = contiguous_groups(shape[1], scheme.group_size, codes.device)

@@ -68,15 +68,10 @@ class DqgemmConfig(QuantizationConfigMixin):
     def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
         """For weights that came quantized: their commonest scheme. It only informs, as each layer has its header."""
         config = cls()
-<<<<<<< HEAD
         for scheme, _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
             config.update(
                 bits=scheme.bits, group_size=scheme.group_size, symmetric=None, weight_type=scheme.weight_type
             )
-=======
-        for (bits, group_size, *_), _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
-            config.update(bits=bits, group_size=group_size, symmetric=None)
->>>>>>> a78ca10 (Read FP8, MXFP4, NVFP4 and unpacked integer checkpoints)
         return config
 
 
