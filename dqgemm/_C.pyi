@@ -1,10 +1,11 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-# csrc/runtime. All but TensorMap raise RuntimeError without a driver for CUDA 13.
+# csrc/runtime. All but TensorMap raise RuntimeError without a driver for CUDA 12.8 or later.
 
 def driver_version() -> int: ...
 def device_count() -> int: ...
+def is_green(stream: int) -> bool: ...
 
 class Device:
     name: str
@@ -17,9 +18,7 @@ class Device:
     def __init__(self, index: int) -> None: ...
 
 class Function:
-    max_shared_bytes: int
     def __init__(self, cubin: bytes, symbol: str, index: int) -> None: ...
-    def max_clusters(self, threads: int, shared_bytes: int, cluster: int) -> int: ...
 
 class TensorMap:
     def __init__(

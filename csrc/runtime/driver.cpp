@@ -7,7 +7,7 @@
 namespace dq {
 namespace {
 
-constexpr int kOldestVersion = 13000;
+constexpr int kOldestVersion = 12080;
 
 template <class Call>
 void resolve(void* library, const char* name, Call& call) {
@@ -34,7 +34,7 @@ Driver open_driver() {
   if (get_version(&api.version) == CUDA_SUCCESS && api.version < kOldestVersion) {
     throw std::runtime_error("the NVIDIA driver supports CUDA " + std::to_string(api.version / 1000) + "." +
                              std::to_string(api.version % 1000 / 10) +
-                             ", but dqgemm needs CUDA 13: install driver 580 or later");
+                             ", but dqgemm needs CUDA 12.8: install driver 570 or later");
   }
 
   // Two macros deep, so that cuda.h's renames (cuCtxPushCurrent to cuCtxPushCurrent_v2) reach the string.
@@ -54,5 +54,10 @@ const Driver& driver() {
 }
 
 void fail(CUresult result, const std::string& action) { throw describe(driver(), result, action); }
+
+bool is_green(CUstream stream) {
+  CUgreenCtx green = nullptr;
+  return driver().cuStreamGetGreenCtx(stream, &green) == CUDA_SUCCESS && green;
+}
 
 }  // namespace dq

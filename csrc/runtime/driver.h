@@ -7,27 +7,27 @@
 
 namespace dq {
 
-#define DQ_DRIVER_CALLS(X)                       \
-  X(cuCtxGetCurrent)                             \
-  X(cuCtxPopCurrent)                             \
-  X(cuCtxPushCurrent)                            \
-  X(cuDeviceGet)                                 \
-  X(cuDeviceGetAttribute)                        \
-  X(cuDeviceGetCount)                            \
-  X(cuDeviceGetName)                             \
-  X(cuDevicePrimaryCtxRetain)                    \
-  X(cuFuncGetAttribute)                          \
-  X(cuFuncGetParamInfo)                          \
-  X(cuFuncSetAttribute)                          \
-  X(cuGetErrorName)                              \
-  X(cuGetErrorString)                            \
-  X(cuInit)                                      \
-  X(cuLaunchKernelEx)                            \
-  X(cuModuleGetFunction)                         \
-  X(cuModuleLoadData)                            \
-  X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
-  X(cuOccupancyMaxActiveClusters)                \
-  X(cuTensorMapEncodeTiled)                      \
+#define DQ_DRIVER_CALLS(X)    \
+  X(cuCtxGetCurrent)          \
+  X(cuCtxGetDevice)           \
+  X(cuCtxPopCurrent)          \
+  X(cuCtxPushCurrent)         \
+  X(cuDeviceGet)              \
+  X(cuDeviceGetAttribute)     \
+  X(cuDeviceGetCount)         \
+  X(cuDeviceGetName)          \
+  X(cuDevicePrimaryCtxRetain) \
+  X(cuFuncGetAttribute)       \
+  X(cuFuncGetParamInfo)       \
+  X(cuFuncSetAttribute)       \
+  X(cuGetErrorName)           \
+  X(cuGetErrorString)         \
+  X(cuInit)                   \
+  X(cuLaunchKernelEx)         \
+  X(cuModuleGetFunction)      \
+  X(cuModuleLoadData)         \
+  X(cuStreamGetGreenCtx)      \
+  X(cuTensorMapEncodeTiled)   \
   X(cuThreadExchangeStreamCaptureMode)
 
 struct Driver {
@@ -46,15 +46,24 @@ inline void check(CUresult result, const char* action) {
   if (result != CUDA_SUCCESS) fail(result, action);
 }
 
+// Whether work on the stream is confined to a part of the GPU's SMs. The null stream is the current context's.
+bool is_green(CUstream stream);
+
 // Makes a context current, then restores the thread's own, which may be another device's or none.
 class ContextScope {
  public:
-  explicit ContextScope(CUcontext context) {
-    CUcontext current;
-    check(driver().cuCtxGetCurrent(&current), "find the current context");
-    pushed_ = current != context;
-    if (pushed_) check(driver().cuCtxPushCurrent(context), "switch devices");
+  explicit ContextScope(CUcontext context) : ContextScope(context, current()) {}
+
+  // A green context of the device stays current. The driver counts it as the primary context with fewer SMs, so the
+  // primary one's kernels run in it. Leaving it would take all the SMs, and a default stream that is not the caller's.
+  static ContextScope unless_green(CUcontext primary, CUdevice device) {
+    const CUcontext own = current();
+    CUdevice its_device;
+    const bool stays = own && own != primary && driver().cuCtxGetDevice(&its_device) == CUDA_SUCCESS &&
+                       its_device == device && is_green(nullptr);
+    return ContextScope(stays ? own : primary, own);
   }
+
   ~ContextScope() {
     CUcontext popped;
     if (pushed_) driver().cuCtxPopCurrent(&popped);
@@ -62,6 +71,16 @@ class ContextScope {
   ContextScope(const ContextScope&) = delete;
 
  private:
+  ContextScope(CUcontext context, CUcontext own) : pushed_(context != own) {
+    if (pushed_) check(driver().cuCtxPushCurrent(context), "switch devices");
+  }
+
+  static CUcontext current() {
+    CUcontext context;
+    check(driver().cuCtxGetCurrent(&context), "find the current context");
+    return context;
+  }
+
   bool pushed_;
 };
 

@@ -38,19 +38,4 @@ Function::Function(const std::string& cubin, const std::string& symbol, int devi
   check(api.cuFuncGetParamInfo(handle, 0, &offset, &struct_bytes), "find the kernel's first parameter");
 }
 
-int Function::max_clusters(unsigned threads, unsigned shared_bytes, unsigned cluster) const {
-  const ContextScope on_device(context);
-  const RelaxedCaptureScope relaxed;
-  int count;
-  if (cluster == 1) {  // the cluster query needs sm_90
-    check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, handle, threads, shared_bytes),
-          "compute the occupancy");
-    return count * device.sm_count;
-  }
-  CUlaunchAttribute attribute = cluster_attribute(cluster);
-  const CUlaunchConfig config{cluster, 1, 1, threads, 1, 1, shared_bytes, nullptr, &attribute, 1};
-  check(driver().cuOccupancyMaxActiveClusters(&count, handle, &config), "compute the occupancy");
-  return count;
-}
-
 }  // namespace dq

@@ -11,9 +11,6 @@ namespace dq {
 struct Function {
   Function(const std::string& cubin, const std::string& symbol, int device_index);
 
-  // How many clusters (blocks, for a cluster of 1) the device holds at once.
-  int max_clusters(unsigned threads, unsigned shared_bytes, unsigned cluster) const;
-
   std::string symbol;
   Device device;
   CUcontext context;
@@ -21,12 +18,5 @@ struct Function {
   size_t struct_bytes;   // of the kernel's first parameter
   int max_shared_bytes;  // dynamic: what its static shared memory leaves
 };
-
-inline CUlaunchAttribute cluster_attribute(unsigned blocks) {
-  CUlaunchAttribute attribute{};
-  attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-  attribute.value.clusterDim = {blocks, 1, 1};
-  return attribute;
-}
 
 }  // namespace dq

@@ -28,7 +28,11 @@ Launch::Launch(const Function& function, std::array<unsigned, 3> grid, unsigned 
 
   const bool hopper_or_later = function.device.major >= 9;
   require(cluster == 1 || hopper_or_later, function.device.name, " has no clusters");
-  if (cluster > 1) attributes_[config_.numAttrs++] = cluster_attribute(cluster);
+  if (cluster > 1) {
+    CUlaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attribute.value.clusterDim = {cluster, 1, 1};
+  }
   if (overlap && hopper_or_later) {
     CUlaunchAttribute& attribute = attributes_[config_.numAttrs++];
     attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -37,15 +41,13 @@ Launch::Launch(const Function& function, std::array<unsigned, 3> grid, unsigned 
 }
 
 void Launch::operator()(CUstream stream, std::span<void* const> pointers) const {
-  const size_t filled = pointers.size_bytes() + tail_.size();
-  require(filled <= function_.struct_bytes, pointers.size(), " pointers and a tail of ", tail_.size(),
-          " bytes overflow the ", function_.struct_bytes, "-byte parameter of ", function_.symbol);
+  require(pointers.size_bytes() + tail_.size() == function_.struct_bytes, pointers.size(), " pointers and a tail of ",
+          tail_.size(), " bytes are not the ", function_.struct_bytes, "-byte parameter of ", function_.symbol);
   alignas(16) char arguments[kMaxStructBytes];
   std::memcpy(arguments, pointers.data(), pointers.size_bytes());
   std::memcpy(arguments + pointers.size_bytes(), tail_.data(), tail_.size());
-  std::memset(arguments + filled, 0, function_.struct_bytes - filled);
 
-  const ContextScope on_device(function_.context);
+  const auto on_device = ContextScope::unless_green(function_.context, function_.device.handle);
 
   // The driver reads as many parameters as the kernel declares, however many maps we were given.
   static CUtensorMap absent{};

@@ -1,7 +1,7 @@
 // A kernel launch with everything fixed but its stream and pointers. Immutable, so any thread may use it.
 //
 //   __global__ void kernel(Arguments arguments, const __grid_constant__ CUtensorMap map0, ...)
-//   Arguments = [ pointers, 8 bytes each | tail | zeros ]
+//   Arguments = [ pointers, 8 bytes each | tail, which holds the constants ]
 #pragma once
 
 #include <array>

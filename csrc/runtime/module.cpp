@@ -39,6 +39,7 @@ PyObject* call_launch(PyObject* self, PyObject* arguments, PyObject* keywords) {
 void bind_cuda(py::module_& module) {
   module.def("driver_version", [] { return driver().version; });
   module.def("device_count", &device_count);
+  module.def("is_green", [](uintptr_t stream) { return is_green(reinterpret_cast<CUstream>(stream)); }, "stream"_a);
 
   py::class_<Device>(module, "Device")
       .def(py::init<int>(), "index"_a)
@@ -55,9 +56,7 @@ void bind_cuda(py::module_& module) {
              const py::gil_scoped_release released;  // loading may wait for running kernels
              return Function(cubin, symbol, index);
            }),
-           "cubin"_a, "symbol"_a, "index"_a)
-      .def_readonly("max_shared_bytes", &Function::max_shared_bytes)
-      .def("max_clusters", &Function::max_clusters, "threads"_a, "shared_bytes"_a, "cluster"_a);
+           "cubin"_a, "symbol"_a, "index"_a);
 
   using Sizes = std::vector<uint64_t>;
   py::class_<TensorMap>(module, "TensorMap")

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 import torch
 
+from dqgemm.runtime import in_green_context
+
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: work on the default stream does not invalidate the stream's capture
 SCARCE_BYTES = 1 << 30  # of free GPU memory
 
@@ -31,6 +33,9 @@ class StepGraphs:
 
     def run(self, step: Callable[[int], None], requests: int) -> None:
         """Replays step(requests). The first time, it runs the step, which loads its kernels, and then captures it."""
+        if in_green_context(self._device.index):  # a graph would run on the SMs of the stream that captured it
+            step(requests)
+            return
         if requests in self.captured:
             self.captured[requests].replay()
             return

@@ -25,6 +25,11 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def in_green_context(index: int) -> bool:
+    """Whether the current stream is confined to a part of the GPU's SMs."""
+    return _C.is_green(current_stream(index))
+
+
 def wants_multistage() -> bool:
     """Whether Hopper is to run the kernels of the other GPUs."""
     choice = os.environ.get("DQGEMM_KERNELS") or "auto"

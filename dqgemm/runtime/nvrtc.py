@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 Result = tuple[bytes, str, str]  # cubin, symbol, log; on failure only the log is filled
 
 END_OF_PRECOMPILED = "#pragma nv_hdrstop\n"  # what precedes it in a kernel's text is parsed once for many kernels
-KEPT_HEADERS = 4  # each takes about 150 MB
+KEPT_HEADERS = 4  # each takes about 110 MB
 IDLE_SECONDS = 30  # then the helper exits, which frees them
 HUNG_UP = (ConnectionError, EOFError, pickle.UnpicklingError)  # the other end of a socket is gone
 
@@ -92,11 +92,7 @@ class _Server:
         if precompiles and key not in self._headers:
             if len(self._headers) == KEPT_HEADERS:
                 del self._headers[next(iter(self._headers))]
-            result = self._nvrtc.compile(text, entry, [*flags, f"--create-pch={self._draft}"])
-            self._headers[key] = self._take_draft()
-            if result[0]:
-                return caller.sendall(pickle.dumps(result))
-            self._headers[key] = None  # the temporary folder may be full, so try without one
+            self._headers[key] = self._precompile(start, flags)
         if header := self._headers.get(key):
             flags.append(f"--use-pch=/proc/self/fd/{header.fileno()}")
         if os.fork() == 0:
@@ -104,6 +100,13 @@ class _Server:
                 caller.sendall(pickle.dumps(self._nvrtc.compile(text, entry, flags)))
             finally:
                 os._exit(0)
+
+    def _precompile(self, start: str, flags: list[str]) -> BinaryIO | None:
+        """Without a header, as when the temporary folder is full, kernels only take longer."""
+        text = start + END_OF_PRECOMPILED + "__global__ void nothing() {}"
+        cubin, _, _ = self._nvrtc.compile(text, "nothing", [*flags, f"--create-pch={self._draft}"])
+        header = self._take_draft()
+        return header if cubin else None
 
     def _take_draft(self) -> BinaryIO | None:
         """Keeps the file open but removes its name, so that it disappears however this process ends."""

@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from dqgemm.runtime.compiler import Job, compile_kernel, find_kernel
 from dqgemm.runtime.cores import usable_cores
 from dqgemm.runtime.device import device_facts, load
 from dqgemm.runtime.kernel import Compiled, Kernel
+
+MOST_IN_BACKGROUND = 16  # each compiler takes a few hundred megabytes
 
 logger = logging.getLogger("dqgemm")
 
@@ -33,7 +35,8 @@ class _Background:
             self._seen.update(new)
             self._queue += new
             # One core is left for the model, or for a kernel that it needs now.
-            for _ in range(min(len(new), usable_cores() - 1 - self._threads) if new else 0):
+            allowed = min(usable_cores() - 1, MOST_IN_BACKGROUND) if new else 0
+            for _ in range(min(len(new), allowed - self._threads)):
                 threading.Thread(target=self._work, name="dqgemm-compile", daemon=True).start()
                 self._threads += 1
 
@@ -56,15 +59,20 @@ _background = _Background()
 os.register_at_fork(after_in_child=_background.__init__)  # type: ignore[misc]  # a child has none of the threads
 
 
+def compiles_ahead() -> bool:
+    """Whether dqgemm may compile kernels that no call has needed yet, unless it is asked to."""
+    choice = os.environ.get("DQGEMM_COMPILE_AHEAD") or "1"
+    if choice not in ("0", "1"):
+        raise ValueError(f"DQGEMM_COMPILE_AHEAD must be '0' or '1', not {choice!r}")
+    return choice == "1"
+
+
 def compile_ahead(kernels: Iterable[Kernel], arch: str) -> None:
     """Starts to compile these kernels in the background, in order, and returns at once.
 
     A caller that needs one of them does not wait for its turn: compile_kernel starts it, or joins it if it has begun.
     """
-    choice = os.environ.get("DQGEMM_COMPILE_AHEAD") or "1"
-    if choice not in ("0", "1"):
-        raise ValueError(f"DQGEMM_COMPILE_AHEAD must be '0' or '1', not {choice!r}")
-    if choice == "1":
+    if compiles_ahead():
         _background.add((kernel, arch) for kernel in kernels)
 
 

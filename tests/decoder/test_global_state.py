@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest.mock import MagicMock
@@ -13,6 +14,7 @@ from dqgemm import Decoder
 from dqgemm.decoder import graphs
 from tests.decoder.models import padded, quantized
 from tests.layers import BF16
+from tests.runtime.green import green_context
 
 
 def model_on(device, name="llama"):
@@ -69,11 +71,23 @@ def test_an_old_decoder_may_be_collected_during_a_capture():
     assert torch.equal(new.generate(ids, 5), expected) and not old
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("through", ["context", "stream"])
+def test_in_a_green_context_steps_run_without_a_graph(through):
+    model, ids = model_on("cuda"), padded([5, 5], "cuda")[0]
+    expected, decoder = Decoder(model, 2, 64).generate(ids, 5), Decoder(model, 2, 64)
+    with green_context(through, sms=32):
+        tokens = decoder.generate(ids, 5)
+    assert torch.equal(tokens, expected) and not decoder._graphs.captured
+
+
 def test_graphs_outlive_a_capture_and_their_streams_are_then_reused(monkeypatch):
-    cuda, device = MagicMock(), object()
+    cuda, device = MagicMock(), torch.device("cuda", 0)
     cuda.CUDAGraph, cuda.stream = MagicMock, nullcontext
     cuda.mem_get_info.return_value, cuda.is_current_stream_capturing.return_value = (1 << 40, 1 << 40), False
     monkeypatch.setattr(graphs, "torch", MagicMock(cuda=cuda))
+    monkeypatch.setattr(graphs, "in_green_context", lambda index: False)
+    monkeypatch.setattr(graphs, "_spare_streams", defaultdict(list))
     monkeypatch.setattr(graphs, "_private_stream", lambda device: MagicMock(device=device))
     old, new, last = [graphs.StepGraphs(device)], graphs.StepGraphs(device), graphs.StepGraphs(device)
     old[0].run(lambda requests: None, 1)

@@ -26,6 +26,8 @@ __global__ void scale(Arguments arguments) {
   arguments.out[i] = slot * kFactor + arguments.addend;
 }
 
+__global__ void sm_ids(Arguments arguments) { asm("mov.u32 %0, %%smid;" : "=r"(arguments.out[blockIdx.x])); }
+
 #if __CUDA_ARCH__ >= 900
 __global__ void cluster_ranks(Arguments arguments) {
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(arguments.out[blockIdx.x]));

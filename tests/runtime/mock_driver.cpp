@@ -1,5 +1,6 @@
 // A libcuda.so.1 that runs nothing. It enforces the driver's rules about contexts, graph capture and alignment,
 // and describes launches in JSON. Its devices are a small sm_90, an sm_86, an sm_75 and an sm_90 as large as an H100.
+// The primary context of device d is 100 + d, a green one 200 + d, and one made by another library 300 + d.
 #include <cuda.h>
 
 #include <cstdio>
@@ -25,6 +26,8 @@ thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local std::vector<std::string> launches;
 
 CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
+bool is_green(CUcontext context) { return long(context) / 100 == 2; }
+CUcontext owner_of_modules(CUcontext context) { return CUcontext(long(context) - 100 * is_green(context)); }
 Function& function(CUfunction handle) { return *reinterpret_cast<Function*>(handle); }
 
 template <class T>
@@ -44,7 +47,7 @@ CUresult give(Out* out, Value value) {
 
 extern "C" {
 
-int mock_version = 13000;
+int mock_version = 12080;
 int mock_init_result = CUDA_SUCCESS;
 int mock_init_calls = 0;
 int mock_launch_result = CUDA_SUCCESS;
@@ -96,6 +99,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, 100L + device); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current()); }
+CUresult cuCtxGetDevice(CUdevice* device) { return give(device, long(current()) % 100); }
+CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* green) {
+  return current() ? give(green, is_green(current()) ? current() : nullptr) : CUDA_ERROR_INVALID_CONTEXT;
+}
 CUresult cuCtxPushCurrent(CUcontext context) {
   contexts.push_back(context);
   return CUDA_SUCCESS;
@@ -131,17 +138,6 @@ CUresult cuFuncGetParamInfo(CUfunction handle, size_t, size_t* offset, size_t* s
   return give(size, function(handle).struct_bytes);
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, CUfunction handle, int, size_t shared) {
-  if (current() != function(handle).context) return CUDA_ERROR_INVALID_CONTEXT;
-  return give(count, (100 << 10) / (shared + kStaticShared));
-}
-CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction handle, const CUlaunchConfig* config) {
-  if (config->numAttrs != 1 || config->gridDimX % config->attrs->value.clusterDim.x) return CUDA_ERROR_INVALID_VALUE;
-  const CUresult result = cuOccupancyMaxActiveBlocksPerMultiprocessor(count, handle, 0, config->sharedMemBytes);
-  *count = *count * 12 / config->attrs->value.clusterDim.x;
-  return result;
-}
-
 // The "encoding" is the arguments, as JSON.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* base,
                                 const cuuint64_t* dims, const cuuint64_t* strides, const cuuint32_t* box,
@@ -158,7 +154,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** parameters, void**) {
-  if (current() != function(handle).context) return CUDA_ERROR_INVALID_HANDLE;
+  if (owner_of_modules(current()) != function(handle).context) return CUDA_ERROR_INVALID_HANDLE;
   if (config->sharedMemBytes > function(handle).dynamic_shared) return CUDA_ERROR_INVALID_VALUE;
   std::ostringstream json;
   json << "{\"symbol\":\"" << function(handle).symbol << "\",\"context\":" << long(current())

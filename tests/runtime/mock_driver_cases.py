@@ -33,7 +33,7 @@ def load(device=HOPPER):
 
 
 def make_launch(device=HOPPER, **changes):
-    plain = dict(grid=(8, 2, 3), threads=128, shared_bytes=0, cluster=1, overlap=False, tail=b"", maps=[])
+    plain = dict(grid=(8, 2, 3), threads=128, shared_bytes=0, cluster=1, overlap=False, tail=bytes(32), maps=[])
     return _C.Launch(load(device), **plain | changes)
 
 
@@ -45,10 +45,10 @@ def make_map(**changes):
 @pytest.fixture(scope="module", autouse=True)
 def driver_that_starts_on_the_third_try():
     """A driver that has started stays started, so its failures must be seen before any test."""
-    set_mock("version", 12080)
-    with pytest.raises(RuntimeError, match=r"supports CUDA 12\.8.*driver 580"):
+    set_mock("version", 12060)
+    with pytest.raises(RuntimeError, match=r"supports CUDA 12\.6.*driver 570"):
         _C.Device(0)
-    set_mock("version", 13000)
+    set_mock("version", 12080)
     set_mock("init_result", 100)
     with pytest.raises(RuntimeError, match="could not start: no device"):
         _C.Device(0)
@@ -60,9 +60,8 @@ def test_unknown_device():
         _C.Device(7)
 
 
-def test_struct_is_pointers_then_tail_then_zeros():
-    make_launch(tail=b"\xff" * 32)(0)  # dirties the stack
-    make_launch(tail=struct.pack("<i", 9), shared_bytes=98 << 10)(77, 2**63 + 16, 0)
+def test_struct_is_pointers_then_tail():
+    make_launch(tail=struct.pack("<qq", 9, 0), shared_bytes=98 << 10)(77, 2**63 + 16, 0)
     assert last_launch() == {
         "symbol": "kernel",
         "context": CONTEXT[HOPPER],
@@ -92,7 +91,7 @@ def test_overlap_is_dropped_before_hopper():
 
 def test_maps_follow_each_calls_pointers():
     flat = make_map(element_bytes=4, dims=[2**32], strides_bytes=[], box=[4], swizzle_bytes=0)
-    launch = make_launch(maps=[make_map(pointer=1), flat])
+    launch = make_launch(tail=bytes(16), maps=[make_map(pointer=1), flat])
     launch(0, 1024, 2048)
     assert last_launch()["map0"] == [2048, 1, [100, 7], [208], [64, 8], [1, 1], 3]
     assert last_launch()["map1"] == [1024, 2, [2**32], [], [4], [1], 0]
@@ -101,18 +100,22 @@ def test_maps_follow_each_calls_pointers():
     assert last_launch()["map1"][0] == 4096
 
 
-def test_another_devices_context_is_restored():
-    driver.cuCtxPushCurrent_v2(ctypes.c_void_p(CONTEXT[HOPPER]))
+@pytest.mark.parametrize(
+    ("callers", "used", "is_green"),
+    [(100, 101, False), (201, 201, True), (200, 101, True), (301, 101, False)],
+    ids=["another device's", "a green one", "another device's green one", "another library's"],
+)
+def test_the_context_of_a_launch(callers, used, is_green):
+    driver.cuCtxPushCurrent_v2(ctypes.c_void_p(callers))
     try:
         make_launch(AMPERE)(0)
-        assert last_launch()["context"] == CONTEXT[AMPERE]
-        assert driver.mock_current_context() == CONTEXT[HOPPER]
+        assert (last_launch()["context"], driver.mock_current_context(), _C.is_green(0)) == (used, callers, is_green)
     finally:
         driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 def test_threads_without_a_context_share_a_launch():
-    launch = make_launch(maps=[make_map()])
+    launch = make_launch(tail=bytes(24), maps=[make_map()])
 
     def work(number):
         launch(number, 16 * number)
@@ -146,11 +149,6 @@ def test_failed_launch_raises_and_restores_the_context():
     finally:
         set_mock("launch_result", 0)
     assert driver.mock_current_context() == 0
-
-
-def test_max_clusters():
-    assert load(AMPERE).max_clusters(128, 49 << 10, 1) == 24
-    assert load(HOPPER).max_clusters(128, 49 << 10, 4) == 6
 
 
 @pytest.mark.parametrize(
@@ -196,13 +194,18 @@ def test_bad_map(changes, message):
     [
         ((), ValueError, "takes a stream"),
         ((0,) * 34, ValueError, "at most 32 pointers"),
-        ((0, 16, 16, 16, 16), ValueError, "overflow the 32-byte parameter"),
-        ((0, 16), ValueError, "needs pointer 1"),
+        ((0, 16, 16, 16), ValueError, "3 pointers and a tail of 16 bytes are not the 32-byte parameter"),
+        ((0, 16), ValueError, "1 pointers and a tail of 16 bytes are not the 32-byte parameter"),
         ((0, 16, 8), ValueError, "aligned to 16 bytes"),
         ((0, 16, None), TypeError, "integer"),
     ],
 )
 def test_bad_call(arguments, error, message):
     with pytest.raises(error, match=message):
-        make_launch(tail=b"1234", maps=[make_map(pointer=1)])(*arguments)
+        make_launch(tail=bytes(16), maps=[make_map(pointer=1)])(*arguments)
     assert driver.mock_current_context() == 0
+
+
+def test_a_map_needs_its_pointer():
+    with pytest.raises(ValueError, match="needs pointer 1"):
+        make_launch(tail=bytes(24), maps=[make_map(pointer=1)])(0, 16)

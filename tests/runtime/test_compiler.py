@@ -76,18 +76,16 @@ def test_a_file_that_is_not_included_is_not_in_the_key(sandbox):
     assert sandbox.builds == 1
 
 
-def test_a_precompiled_header_is_shared_and_changes_no_instruction(sandbox, monkeypatch):
+def test_a_precompiled_header_is_used_and_changes_no_instruction(sandbox, monkeypatch):
     """Warnings in a header are printed when it is parsed, and so show whether it was."""
     (sandbox.sources / "noisy.h").write_text("#pragma once\n#warning parsed\n")
     (sandbox.sources / "value.cuh").write_text("#include <cute/config.hpp>\nconstexpr int kValue = 1;\n")
     monkeypatch.setattr(compiler, "PRECOMPILED", ["noisy.h"])
-    built = []
-    for _ in range(2):
-        built.append(compile_kernel(FILL, "sm_80"))
-        shutil.rmtree(sandbox.cache)
-        sandbox.restart()
-    assert ["parsed" in compiled.log for compiled in built] == [True, False]
-    assert instructions(built[0]) == instructions(built[1]) != []
+    with_header = compile_kernel(FILL, "sm_80")
+    monkeypatch.setattr(compiler, "END_OF_PRECOMPILED", "")
+    without = compile_kernel(FILL, "sm_80")
+    assert ["parsed" in compiled.log for compiled in (with_header, without)] == [False, True]
+    assert instructions(with_header) == instructions(without) != []
 
 
 def test_the_compiler_is_in_the_key(sandbox, monkeypatch):

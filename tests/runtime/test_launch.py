@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from dqgemm import _C
-from dqgemm.runtime import Kernel, compile_kernel, device_facts, load, toolchain
+from dqgemm.runtime import Kernel, compile_kernel, device_facts, in_green_context, load, toolchain
+from tests.runtime.green import green_context
 
 HERE = Path(__file__).parent
 COUNT = 1000
@@ -58,7 +59,7 @@ def test_backends_on_a_mock_driver(mock_driver):
 @WITHOUT_CUDA_TORCH
 def test_info_describes_each_gpu(mock_driver):
     output = run_python("-m", "dqgemm", "info", LD_LIBRARY_PATH=mock_driver.parent)
-    assert "driver for CUDA 13.0" in output
+    assert "driver for CUDA 12.8" in output
     assert "0: Mock 90, sm_90a, 12 SMs, 99 KiB of shared memory a block, 6 MiB of L2" in output
     assert "1: Mock 86, sm_86" in output
     assert "2: cannot use Mock 75: dqgemm needs sm_80" in output
@@ -126,7 +127,6 @@ class TestOnGpu:
         facts = device_facts(0)
         scale_launch(shared_bytes=facts.shared_per_block)(stream(), values.data_ptr(), out.data_ptr())
         assert torch.equal(out, values * 3 + 1)
-        assert load(scale_kernel(3), 0).max_clusters(128, facts.shared_per_block, 1) == facts.sm_count
 
     def test_side_stream(self):
         values, out = operands()
@@ -161,6 +161,22 @@ class TestOnGpu:
         graph.replay()
         assert torch.equal(out, values * 5 + 1)
 
+    @pytest.mark.parametrize("through", ["context", "stream"])
+    def test_a_green_context_confines_the_kernels_and_keeps_their_order(self, through):
+        values, out = operands()
+        sm_ids = torch.full((4096,), -1, dtype=torch.int32, device="cuda")
+        function = load(Kernel(str(HERE / "kernels.cuh"), "probe::sm_ids"), 0)
+        scale = scale_launch()
+        with green_context(through, sms=16):
+            assert in_green_context(0)
+            torch.cuda._sleep(10_000_000)
+            values.fill_(2)
+            scale(stream(), values.data_ptr(), out.data_ptr())
+            _C.Launch(function, (4096, 1, 1), 1024, 0, 1, False, bytes(8), [])(stream(), 0, sm_ids.data_ptr())
+        assert not in_green_context(0)
+        assert (out == 7).all()
+        assert sm_ids.min() >= 0 and len(sm_ids.unique()) <= 16 + 2  # the driver may lend two more
+
     def test_overlapped_chain(self):
         values, _ = operands()
         expected = values.clone()
@@ -176,9 +192,8 @@ class TestOnGpu:
         require_hopper()
         _, out = operands()
         function = load(Kernel(str(HERE / "kernels.cuh"), "probe::cluster_ranks"), 0)
-        _C.Launch(function, (16, 1, 1), 1, 0, cluster, False, b"", [])(stream(), 0, out.data_ptr())
+        _C.Launch(function, (16, 1, 1), 1, 0, cluster, False, bytes(8), [])(stream(), 0, out.data_ptr())
         assert out[:16].tolist() == [block % cluster for block in range(16)]
-        assert 0 < function.max_clusters(1024, function.max_shared_bytes, cluster) * cluster <= device_facts(0).sm_count
 
     def test_tensor_map_fills_with_zeros(self):
         require_hopper()
@@ -193,7 +208,12 @@ class TestOnGpu:
 
 @pytest.mark.parametrize(
     ("source", "entry"),
-    [("kernels.cuh", "probe::scale<3>"), ("kernels.cuh", "probe::cluster_ranks"), ("atoms.cuh", "probe::copy_box")],
+    [
+        ("kernels.cuh", "probe::scale<3>"),
+        ("kernels.cuh", "probe::cluster_ranks"),
+        ("atoms.cuh", "probe::copy_box"),
+        ("kernels.cuh", "probe::sm_ids"),
+    ],
 )
 def test_the_gpu_tests_kernels_compile(source, entry):
     assert compile_kernel(Kernel(str(HERE / source), entry), "sm_90a").cubin.startswith(b"\x7fELF")
