@@ -14,8 +14,8 @@ import torch
 from scipy.optimize import minimize
 
 from dqgemm.gemm.cuda.cost import CONSTANTS, CONSTANTS_FILE, microseconds
-from dqgemm.gemm.cuda.problem import Gemm, Plan
-from dqgemm.gemm.cuda.tiles import Tile
+from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.tile import GemmPlan, Tile
 from dqgemm.quant import empty_packed
 from dqgemm.runtime import Device
 
@@ -24,6 +24,7 @@ NEAR = 1.2
 WORST_CASES, ACCURACY = 40, 0.2  # weights in the loss
 INERTIA = 1.5e-4  # what the sweeps leave open stays where it was
 ITERATIONS = 30
+FAMILIES = {family.family: family for family in Tile.__subclasses__()}
 
 Constants = dict[str, dict[str, float]]
 
@@ -31,17 +32,22 @@ Constants = dict[str, dict[str, float]]
 class Case(NamedTuple):
     gemm: Gemm
     device: Device
-    times: dict[Plan, float]
+    times: dict[GemmPlan, float]
     block: str  # the layers of one model at one token count in one sweep have the same
 
 
 def read(path: Path) -> list[Case]:
     sweep = json.loads(path.read_text())
-    bits, group, asymmetric, name = sweep["format"].values()
+    weight_type, bits, group, asymmetric, name = sweep["format"].values()
     cases, dtype = [], getattr(torch, name)
     for case in sweep["cases"]:
-        format = empty_packed(case["n"], case["k"], bits, group, not asymmetric, dtype, "meta").format
-        times = {Plan(Tile(*tile), splits, stages): time for *tile, splits, stages, time in case["plans"]}
+        format = empty_packed(
+            case["n"], case["k"], bits, group, not asymmetric, dtype, "meta", weight_type=weight_type
+        ).format
+        times = {
+            GemmPlan(FAMILIES[family](*tile), splits, stages): time
+            for family, *tile, splits, stages, time in case["plans"]
+        }
         block = f"{path} {case['model']} {case['tokens']}"
         cases.append(Case(Gemm(format, dtype, case["tokens"]), Device(*sweep["device"]), times, block))
     return cases
@@ -60,9 +66,9 @@ def fit(cases: list[Case], start: Constants) -> Constants:
     The choice is made soft, so that it has a gradient. Logarithms keep errors relative and constants positive.
     """
     cases = [contenders(case) for case in cases]
-    used = {plan.tile.kernel for case in cases for plan in case.times}
-    names = [(kernel, name) for kernel in start if kernel in used for name in start[kernel]]
-    first = np.log([start[kernel][name] for kernel, name in names])
+    used = {plan.tile.family for case in cases for plan in case.times}
+    names = [(family, name) for family in start if family in used for name in start[family]]
+    first = np.log([start[family][name] for family, name in names])
     samples = [(gemm, device, plan) for gemm, device, times, _ in cases for plan in times]
     measured = np.log([time for case in cases for time in case.times.values()])
     case_of = np.repeat(range(len(cases)), [len(case.times) for case in cases])
@@ -73,16 +79,16 @@ def fit(cases: list[Case], start: Constants) -> Constants:
     def constants_of(logs: np.ndarray) -> Constants:
         values = dict(zip(names, np.exp(logs).tolist(), strict=True))
         return {
-            kernel: {name: values.get((kernel, name), old) for name, old in start[kernel].items()} for kernel in start
+            family: {name: values.get((family, name), old) for name, old in start[family].items()} for family in start
         }
 
-    @functools.lru_cache(maxsize=2 * len(start))  # a finite difference moves one kernel's constants at a time
-    def predictions(kernel: str, *values: float) -> np.ndarray:
-        own = dict(zip(start[kernel], values, strict=True))
-        return np.array([microseconds(g, p, d, own) if p.tile.kernel == kernel else 0 for g, d, p in samples])
+    @functools.lru_cache(maxsize=2 * len(start))  # a finite difference moves one family's constants at a time
+    def predictions(family: str, *values: float) -> np.ndarray:
+        own = dict(zip(start[family], values, strict=True))
+        return np.array([microseconds(g, p, d, own) if p.tile.family == family else 0 for g, d, p in samples])
 
     def loss(logs: np.ndarray) -> float:
-        predicted = np.log(sum(predictions(kernel, *own.values()) for kernel, own in constants_of(logs).items()))
+        predicted = np.log(sum(predictions(family, *own.values()) for family, own in constants_of(logs).items()))
         odds = np.exp((np.bincount(case_of, predicted) / np.bincount(case_of))[case_of] / BLUR - predicted / BLUR)
         expected = np.bincount(case_of, odds * lost) / np.bincount(case_of, odds)
         regrets = np.bincount(block_of, expected) / np.bincount(block_of, best)
@@ -90,12 +96,12 @@ def fit(cases: list[Case], start: Constants) -> Constants:
         return 100 * (np.mean(regrets + WORST_CASES * regrets**2) + ACCURACY * error + INERTIA * drift)
 
     fitted = constants_of(minimize(loss, first, method="L-BFGS-B", options={"maxiter": ITERATIONS}).x)
-    return {kernel: {name: float(f"{value:.3g}") for name, value in fitted[kernel].items()} for kernel in fitted}
+    return {family: {name: float(f"{value:.3g}") for name, value in fitted[family].items()} for family in fitted}
 
 
 def regret(case: Case, constants: Constants) -> float:
     gemm, device, times, _ = case
-    chosen = min(times, key=lambda plan: microseconds(gemm, plan, device, constants[plan.tile.kernel]))
+    chosen = min(times, key=lambda plan: microseconds(gemm, plan, device, constants[plan.tile.family]))
     return times[chosen] / min(times.values()) - 1
 
 

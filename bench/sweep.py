@@ -10,6 +10,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
@@ -18,11 +19,11 @@ from bench.shapes import MODELS
 from bench.timing import check, cold_copies, time_graph
 from dqgemm.gemm.cuda.backend import dequantize
 from dqgemm.gemm.cuda.cost import microseconds
-from dqgemm.gemm.cuda.launch import Launcher, Operands, bind
 from dqgemm.gemm.cuda.plan import candidates
-from dqgemm.gemm.cuda.problem import Gemm, Plan
-from dqgemm.gemm.cuda.variants import gemm_kernel
-from dqgemm.quant import WeightFormat, empty_packed
+from dqgemm.gemm.cuda.problem import Gemm, Operands
+from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
+from dqgemm.quant import WeightFormat, empty_packed, prepack, quantize
+from dqgemm.quant.formats import WEIGHT_TYPES, resolve_scheme
 from dqgemm.runtime import Device, compile_all, current_stream, device_facts
 
 MOST_CALLS = 48  # small layers then stay in L2, as they do in a small model
@@ -33,10 +34,9 @@ class Case:
 
     def __init__(self, gemm: Gemm) -> None:
         format, self.gemm = gemm.format, gemm
-        packed = empty_packed(*format[:4], not format.has_zeros, format.scale_dtype, "cuda")
-        packed.words.view(torch.uint8).random_()
-        packed.records.random_(2**format.bits)
-        packed.records[..., : 64 * format.scale_dtype.itemsize].view(format.scale_dtype).uniform_(0.001, 0.003)
+        weight = torch.randn(format[:2], device="cuda", dtype=format.scale_dtype) * 0.02
+        scheme = (format.bits, format.group_size, not format.has_zeros)
+        packed = prepack(quantize(weight, *scheme, weight_type=format.weight_type))
         copies = min(cold_copies(packed.words.nbytes), MOST_CALLS if gemm.tokens <= 256 else 4)
         self.weights = [(packed.words.clone(), packed.records.clone(), packed.exponent) for _ in range(copies)]
         self.x = torch.randn(gemm.tokens, format.in_features, device="cuda", dtype=gemm.dtype)
@@ -58,7 +58,7 @@ class Case:
         return time
 
 
-def plausible(gemm: Gemm, device: Device, args: argparse.Namespace) -> list[Plan]:
+def plausible(gemm: Gemm, device: Device, args: argparse.Namespace) -> list[GemmPlan]:
     """The planner's choice first."""
     predicted = {plan: microseconds(gemm, plan, device) for plan in candidates(gemm, device, args.multistage)}
     ranked = sorted(predicted, key=predicted.__getitem__)
@@ -66,7 +66,9 @@ def plausible(gemm: Gemm, device: Device, args: argparse.Namespace) -> list[Plan
 
 
 def format_of(n: int, k: int, args: argparse.Namespace) -> WeightFormat:
-    return empty_packed(n, k, args.bits, args.group, not args.asymmetric, args.dtype, "meta").format
+    return empty_packed(
+        n, k, args.bits, args.group, not args.asymmetric, args.dtype, "meta", weight_type=args.weight_type
+    ).format
 
 
 def sweep(args: argparse.Namespace) -> Iterator[dict[str, object]]:
@@ -77,19 +79,22 @@ def sweep(args: argparse.Namespace) -> Iterator[dict[str, object]]:
         for tokens in args.tokens
     }
     plans = {gemm: plausible(gemm, device, args) for block in blocks.values() for gemm in block}
-    kernels = {gemm_kernel(plan.tile, gemm.encoding, plan.stages, None) for gemm in plans for plan in plans[gemm]}
+    kernels = {plan.kernel(gemm) for gemm in plans for plan in plans[gemm]}
     compile_all((kernel, device.arch) for kernel in kernels)
 
     for (model, tokens), block in blocks.items():
         chosen = best = 0.0
         for gemm in block:
             case = Case(gemm)
-            times = {plan: case.time(bind(gemm, plan, case.operands, 0)) for plan in plans[gemm]}
+            times = {plan: case.time(plan.bind(gemm, case.operands, 0)) for plan in plans[gemm]}
             # The least of many timings is partly luck, so the two plans that are compared are timed again.
             finalists = plans[gemm][0], min(times, key=times.__getitem__)
-            again = {plan: case.time(bind(gemm, plan, case.operands, 0), rounds=5) for plan in finalists}
+            again = {plan: case.time(plan.bind(gemm, case.operands, 0), rounds=5) for plan in finalists}
             chosen, best = chosen + again[finalists[0]], best + min(again.values())
-            rows = [[*plan.tile, plan.splits, plan.stages, round(time, 2)] for plan, time in times.items()]
+            rows = [
+                [plan.tile.family, *astuple(plan.tile), plan.splits, plan.stages, round(time, 2)]
+                for plan, time in times.items()
+            ]
             yield {"model": model, "n": gemm.width, "k": gemm.format.in_features, "tokens": tokens, "plans": rows}
         print(
             f"{model} tokens={tokens}: planned {chosen:.1f} us, best {best:.1f} us, {chosen / best - 1:+.1%}",
@@ -102,6 +107,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama3-8b"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[3, 24, 48, 96, 200, 700])
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.bfloat16)
+    parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--group", type=int, default=128, help="-1: one scale per output channel")
     parser.add_argument("--asymmetric", action="store_true")
@@ -111,7 +117,14 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
-    format = {"bits": args.bits, "group": args.group, "asymmetric": args.asymmetric, "dtype": str(args.dtype)[6:]}
+    args.bits, args.group = resolve_scheme(args.bits, args.group, args.weight_type)
+    format = {
+        "weight_type": args.weight_type,
+        "bits": args.bits,
+        "group": args.group,
+        "asymmetric": args.asymmetric,
+        "dtype": str(args.dtype)[6:],
+    }
     cases = []
     try:
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -2,36 +2,71 @@
 
 import itertools
 import math
+from dataclasses import astuple
 
 import torch
 
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
-from dqgemm.gemm.cuda.tiles import Encoding
+from dqgemm.gemm.cuda.problem import Encoding
+from dqgemm.gemm.cuda.tile import Tile
 from dqgemm.quant import QuantizedWeight, dequantize, prepack
+from dqgemm.quant.formats import Fp8, Integer, Mxfp4, Nvfp4
 from tests.gemm.reference import reference_linear
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-ENCODINGS = [
-    Encoding(*fields)
-    for fields in itertools.product((BF16, F16), (4, 8), (BF16, F16, F32), (True, False), (128, 64, 32, 0))
+SPANS = (128, 64, 32, 0)
+
+
+def integer(dtype=BF16, bits=4, scale_dtype=BF16, has_zeros=True, span=128):
+    return Encoding.of(Integer(bits, scale_dtype, has_zeros, span), dtype)
+
+
+def fp8(dtype=BF16, scale_dtype=F32, span=128):
+    return Encoding.of(Fp8(8, scale_dtype, False, span), dtype)
+
+
+def fp4(kind, dtype=BF16):
+    return Encoding.of(kind(4, BF16, False, 64), dtype)
+
+
+INTEGER_ENCODINGS = [
+    integer(*fields) for fields in itertools.product((BF16, F16), (4, 8), (BF16, F16, F32), (True, False), SPANS)
 ]
-DEFAULT = ENCODINGS[0]
+FP8_ENCODINGS = [fp8(*fields) for fields in itertools.product((BF16, F16), (BF16, F16, F32), SPANS)]
+FP4_ENCODINGS = [fp4(kind, dtype) for kind in (Mxfp4, Nvfp4) for dtype in (BF16, F16)]
+ENCODINGS = [*INTEGER_ENCODINGS, *FP8_ENCODINGS, *FP4_ENCODINGS]
+DEFAULT = integer()
 
 
 def name(value):
-    return "-".join(str(field).removeprefix("torch.") for field in value)
+    if isinstance(value, Tile):
+        fields = (value.family, *astuple(value))
+    else:
+        fields = (value.input, value.codec.name, *astuple(value.codec))
+    return "-".join(str(field).removeprefix("torch.") for field in fields)
 
 
 def random_weight(n, k, encoding=DEFAULT, act_order=False, device="cuda", magnitude=1.0):
-    """Every code, zero point and sign of scale occurs; outputs are of about `magnitude`."""
-    _, bits, scale_dtype, has_zeros, span = encoding
-    groups = math.ceil(k / span) if span else 1
+    """Every code and zero point occurs, and every sign of scale that is allowed; outputs are of about `magnitude`."""
+    codec = encoding.codec
+    bits, span = codec.bits, codec.scale_span
+    shape, global_scales = (n, math.ceil(k / span) if span else 1), None
     codes = torch.randint(2**bits, (n, k), dtype=torch.uint8, device=device)
-    signs = torch.randint(2, (n, groups), device=device) * 2 - 1
-    scales = (torch.rand(n, groups, device=device) + 0.5) * signs * (3 * magnitude / 2**bits / k**0.5)
-    zeros = torch.randint(2**bits, (n, groups), dtype=torch.uint8, device=device) if has_zeros else None
+    if isinstance(codec, Fp8):
+        codes -= (codes & 0x7F == 0x7F).to(torch.uint8)  # the two NaNs
+    code_size = {"int": 2**bits / 3, "fp8": 100}.get(codec.name, 3)
+    step, sizes = magnitude / code_size / k**0.5, torch.rand(shape, device=device)
+    if isinstance(codec, Mxfp4):
+        scales = (4 * sizes - 3 + math.log2(step)).round().exp2()
+    elif isinstance(codec, Nvfp4):
+        scales = (sizes * 127).to(torch.uint8).view(torch.float8_e4m3fn).float()
+        global_scales = (torch.rand(n, dtype=torch.float64, device=device) + 0.5) * (step / 100)
+    else:
+        scales = (sizes + 0.5) * (torch.randint(2, shape, device=device) * 2 - 1) * step
+    zeros = torch.randint(2**bits, shape, dtype=torch.uint8, device=device) if codec.has_zeros else None
     g_idx = (torch.randperm(k, device=device) // span).int() if act_order else None
-    return prepack(QuantizedWeight(codes, scales.to(scale_dtype), zeros, bits, span or -1, g_idx))
+    fields = (codes, scales.to(codec.scale_dtype), zeros, bits, span or -1, g_idx)
+    return prepack(QuantizedWeight(*fields, weight_type=codec.name, global_scales=global_scales))
 
 
 def in_poison(rows, columns, dtype, margin=8):
@@ -58,8 +93,10 @@ def assert_right(out, x, packed, bias=None, activation=None, residual=None, roun
             (gate, up), (gate_error, up_error) = sums.chunk(2, -1), error.chunk(2, -1)
             slack = activate(gate, ACTIVATIONS[activation].function).abs() * up_error
             error = 1.2 * gate_error * (up.abs() + up_error) + slack
+        elif activation == "relu2":
+            error = error * (2 * sums.abs() + error)
         else:
-            error = 1.2 * error  # no activation is steeper
+            error = 1.2 * error  # none of the others is steeper
     expected = reference_linear(x, packed, bias, activation, residual)
     smallest = torch.finfo(x.dtype).smallest_normal
     allowed = 1.01 * (error + roundoff * expected.abs().clamp(min=smallest))

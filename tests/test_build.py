@@ -5,16 +5,18 @@ The compiler refuses serialized wgmma, and each kernel checks the planner's shar
 
 import itertools
 import re
+from dataclasses import astuple
 
 import pytest
-from kernel_checks import BF16, ENCODINGS, F16, F32
+from kernel_checks import BF16, DEFAULT, F16, F32, FP4_ENCODINGS, FP8_ENCODINGS, INTEGER_ENCODINGS
 
 from dqgemm.attention.cuda import variants as attention
 from dqgemm.attention.cuda.tiles import Mode, Variant
 from dqgemm.decoder import kernels as decoder
 from dqgemm.experts import kernels as experts
 from dqgemm.gemm.cuda import variants as gemm
-from dqgemm.gemm.cuda.plan import stage_counts, tiles_for
+from dqgemm.gemm.cuda.plan import tiles_for
+from dqgemm.quant.formats import WEIGHT_TYPES
 from dqgemm.runtime import compile_all, compile_kernel, typical_device
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_120"]
@@ -33,21 +35,28 @@ ATTENTION = [
 ]
 
 
-def gemm_jobs(arch):
-    """Each tile with one encoding. The stride through the encodings varies all their fields."""
-    device, encodings = typical_device(arch), itertools.cycle(ENCODINGS[ARCHS.index(arch) * 5 :: 7] + ENCODINGS[::11])
+def gemm_cases(arch):
+    """Each tile with an integer encoding, and every other one with a float one. The strides vary all the fields."""
+    device, turn = typical_device(arch), ARCHS.index(arch)
+    integers = itertools.cycle(INTEGER_ENCODINGS[turn * 5 :: 7] + INTEGER_ENCODINGS[::11])
+    floats = itertools.cycle(itertools.chain(*zip(FP8_ENCODINGS[turn::7], FP4_ENCODINGS, strict=False)))
     for multistage in {False, arch == "sm_90a"}:
-        for position in range(len(tiles_for(ENCODINGS[0], device, multistage))):
-            encoding = next(encodings)
-            tiles = tiles_for(encoding, device, multistage)
-            tile = tiles[position % len(tiles)]
-            activations = [None, "silu", "gelu", "gelu_tanh"] if tile.kernel == "persistent" else [None]
-            for activation in activations if tile.team_rows < 128 else [None, "geglu"]:
-                gated = activation == "geglu"
-                stages = stage_counts(tile, encoding, gated, device)[-1]
-                yield gemm.gemm_kernel(tile, encoding, stages, activation), tile.shared_bytes(encoding, gated, stages)
-    small = [gemm.reduce_kernel(tile, F16), gemm.dequantize_kernel(encoding)]
-    yield from ((kernel, 0) for kernel in [*small, gemm.GATHER, *experts.kernels([BF16])])
+        for position in range(len(tiles_for(DEFAULT, device, multistage))):
+            for encoding in (next(integers), *([next(floats)] if position % 2 == turn % 2 else [])):
+                tiles = tiles_for(encoding, device, multistage)
+                yield tiles[position % len(tiles)], encoding
+
+
+def gemm_jobs(arch):
+    device = typical_device(arch)
+    for tile, encoding in gemm_cases(arch):
+        for activation in (None, "geglu") if tile.can_gate else (None, "silu", "gelu", "gelu_tanh", "relu2"):
+            gated = activation == "geglu"
+            stages = tile.stage_counts(encoding, gated, device)[-1]
+            yield tile.kernel(encoding, stages, activation), tile.shared_bytes(encoding, gated, stages)
+    dense = [gemm.dequantize_kernel(e.codec, e.output) for e in (encoding, FP4_ENCODINGS[ARCHS.index(arch)])]
+    small = [*tile.kernels(encoding, device, None)[1:], *dense, gemm.GATHER, *experts.kernels([BF16])]
+    yield from ((kernel, 0) for kernel in small)
 
 
 def attention_jobs(arch):
@@ -81,11 +90,12 @@ def test_kernels_build_cleanly(arch, jobs):
 
 
 def test_the_gemm_set_covers_every_field_of_an_encoding():
-    entries = " ".join(kernel.entry for arch in ARCHS for kernel, _ in gemm_jobs(arch))
-    for kernel in ("MultistageTile", "StreamTile"):
-        formats = re.findall(kernel + r"<dq::Format<(\S+), (\d), (\S+), (\w+), (\d+)>", entries)
-        assert len({fields[:2] for fields in formats}) == 4
-        assert [len(set(values)) for values in zip(*formats, strict=True)] == [2, 2, 3, 2, 4]
+    for family in ("multistage", "stream"):
+        encodings = [encoding for arch in ARCHS for tile, encoding in gemm_cases(arch) if tile.family == family]
+        assert {encoding.codec.name for encoding in encodings} == set(WEIGHT_TYPES)
+        integers = [(e.input, *astuple(e.codec)) for e in encodings if e.codec.name == "int"]
+        assert len({fields[:2] for fields in integers}) == 4
+        assert [len(set(values)) for values in zip(*integers, strict=True)] == [2, 2, 3, 2, 4]
 
 
 def test_later_gpus_build_the_multistage_family():

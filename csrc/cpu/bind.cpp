@@ -71,7 +71,8 @@ void dq::bind_cpu(py::module_& module) {
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu2", Activation::kRelu2);
 
   module.def("cpu_kernels", [] {
     std::vector<std::string> names;

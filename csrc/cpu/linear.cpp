@@ -48,6 +48,7 @@ void add(const Matrix& matrix, int64_t row, int64_t start, int count, float* val
 float activate(Activation function, float y) {
   constexpr float kSqrtHalf = 0.70710678f, kSqrt8OverPi = 1.59576912f;
   if (function == Activation::kGelu) return 0.5f * y * std::erfc(-kSqrtHalf * y);
+  if (function == Activation::kRelu2) return y < 0 ? 0 : y * y;
   // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
   const float logit = function == Activation::kSilu ? y : kSqrt8OverPi * y * (1.0f + 0.044715f * y * y);
   return y / (1.0f + std::exp(-logit));

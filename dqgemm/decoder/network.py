@@ -12,6 +12,7 @@ from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
 from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.projection import Projection
+from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
 from dqgemm.nn import QuantLinear
@@ -72,14 +73,14 @@ class Mlp:
         return None
 
 
-class Mixture:
+class RoutedMlp:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         self.router = Router(_addressable(module.gate.weight, dtype), module.gate.top_k, module.gate.norm_topk_prob)
-        (self.gate_up, self.down), self.activation = module.experts.packed, module.experts.activation
+        self.experts = Mixture(*module.experts.packed, module.experts.activation)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
         """Leaves its result for the next norm to add to the residual."""
-        return run_experts(x, self.gate_up, self.down, *self.router(x), self.activation)
+        return run_experts(x, self.experts, *self.router(x))
 
 
 class Network:
@@ -98,7 +99,7 @@ class Network:
                 norm(layer.input_layernorm),
                 Attention(layer.self_attn, (cos, sin), pages, kv_bits),
                 norm(layer.post_attention_layernorm),
-                Mixture(layer.mlp, dtype) if hasattr(layer.mlp, "experts") else Mlp(layer.mlp),
+                RoutedMlp(layer.mlp, dtype) if hasattr(layer.mlp, "experts") else Mlp(layer.mlp),
             )
             for layer in body.layers[: model.config.num_hidden_layers]
         ]

@@ -4,25 +4,65 @@ A lone token needs no sorting: each of its choices is a tile, and all of them re
 """
 
 import itertools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dqgemm.experts.kernels import DISPATCH, Combine, Dispatch, combine_kernel
+from dqgemm.experts.mixture import Mixture
+from dqgemm.gemm.activations import Gate
 from dqgemm.gemm.cuda.arguments import ChoiceFormat
 from dqgemm.gemm.cuda.backend import as_rows, weight_pointers
-from dqgemm.gemm.cuda.launch import Launcher, Operands, bind
-from dqgemm.gemm.cuda.plan import plan_experts
-from dqgemm.gemm.cuda.problem import Gemm
-from dqgemm.quant import PackedWeight, WeightFormat
-from dqgemm.runtime import bind_kernel, ceil_div, current_stream, device_facts, plan_cache, wants_multistage
+from dqgemm.gemm.cuda.plan import candidates, plan_experts
+from dqgemm.gemm.cuda.problem import Gemm, Operands
+from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
+from dqgemm.quant import WeightFormat
+from dqgemm.runtime import (
+    Device,
+    Kernel,
+    bind_kernel,
+    ceil_div,
+    current_stream,
+    device_facts,
+    plan_cache,
+    wants_multistage,
+)
 from dqgemm.runtime.names import FLOAT_TYPES
 
 DISPATCH_THREADS = 512
 COMBINE_THREADS = 128
 ROUTE_BYTES = 16
 ALIGNMENT = 256
+LIKELY_TOKENS_EACH = (0.05, 0.5, 4, 16, 64)  # for each expert, on average
+
+
+class MixtureFormat(NamedTuple):
+    """A Mixture without its tensors."""
+
+    gate_up: WeightFormat
+    down: WeightFormat
+    experts: int
+    activation: str
+    gate: Gate
+    bias_dtypes: tuple[torch.dtype, ...]
+    weights_on_input: bool
+
+    @classmethod
+    def of(cls, mixture: Mixture) -> "MixtureFormat":
+        gate_up, down, activation, gate, *_, weights_on_input = mixture
+        dtypes = tuple(torch.float32 if bias is None else bias.dtype for bias in mixture.biases)
+        return cls(gate_up.format, down.format, mixture.num_experts, activation, gate, dtypes, weights_on_input)
+
+    def gemms(self, dtype: torch.dtype, pairs: int) -> tuple[Gemm, Gemm]:
+        """For so many pairs of a token and one of its experts."""
+
+        def grouped(stacked: WeightFormat, activation: str | None) -> Gemm:
+            one = stacked._replace(out_features=stacked.out_features // self.experts)
+            return Gemm(one, dtype, pairs, activation, aligned_output=False, experts=self.experts)
+
+        return grouped(self.gate_up, self.activation), grouped(self.down, None)
 
 
 class Prepared(NamedTuple):
@@ -33,39 +73,32 @@ class Prepared(NamedTuple):
     offsets: list[int]  # in the scratch buffer: of sorted x, hidden activations, results, places, routes, and its end
 
 
-def run(
-    x: Tensor,
-    gate_up: PackedWeight,
-    down: PackedWeight,
-    experts: int,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    activation: str,
-) -> Tensor:
+def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts. The caller has checked the arguments."""
-    first, second = weight_pointers(gate_up), weight_pointers(down)
+    first, second = weight_pointers(mixture.gate_up), weight_pointers(mixture.down)
+    biases = [None if bias is None else bias.contiguous() for bias in mixture.biases]
+    first_bias, second_bias = (0 if bias is None else bias.data_ptr() for bias in biases)
     rows, x_stride = as_rows(x, x.shape[1])
     index, x_pointer, choices = x.get_device(), rows.data_ptr(), top_k_index.data_ptr()
     layout = (*top_k_index.shape, x_stride, x_pointer % 16 == 0, x.dtype, top_k_index.dtype, top_k_weights.dtype)
-    steps = prepare(gate_up.format, down.format, experts, *layout, activation, index)
+    steps = prepare(MixtureFormat.of(mixture), *layout, index)
     scratch, out = x.new_empty(steps.offsets[-1], dtype=torch.uint8), x.new_empty(x.shape)
-    stream, start = current_stream(index), scratch.data_ptr()
+    stream, start, weights = current_stream(index), scratch.data_ptr(), top_k_weights.data_ptr()
+    input_weights, output_weights = (weights, 0) if mixture.weights_on_input else (0, weights)
     sorted_x, hidden, results, places, routes, _ = (start + offset for offset in steps.offsets)
     if steps.dispatch:
-        steps.dispatch(stream, x_pointer, choices, sorted_x, places, routes)
+        steps.dispatch(stream, x_pointer, choices, input_weights, sorted_x, places, routes)
     else:
         sorted_x, places, routes = x_pointer, 0, choices
-    steps.gate_up(stream, sorted_x, *first, 0, 0, hidden, routes, 0)
-    steps.down(stream, hidden, *second, 0, 0, results, routes, 0)
-    steps.combine(stream, results, places, choices, top_k_weights.data_ptr(), out.data_ptr())
+    steps.gate_up(stream, sorted_x, *first, first_bias, 0, hidden, routes, 0)
+    steps.down(stream, hidden, *second, second_bias, 0, results, routes, 0)
+    steps.combine(stream, results, places, choices, output_weights, out.data_ptr())
     return out
 
 
 @plan_cache
 def prepare(
-    gate_up: WeightFormat,
-    down: WeightFormat,
-    experts: int,
+    mixture: MixtureFormat,
     tokens: int,
     top_k: int,
     x_stride: int,
@@ -73,28 +106,41 @@ def prepare(
     dtype: torch.dtype,
     index_dtype: torch.dtype,
     weight_dtype: torch.dtype,
-    activation: str,
     index: int,
 ) -> Prepared:
-    def grouped(format: WeightFormat, activation: str | None) -> Gemm:
-        one = format._replace(out_features=format.out_features // experts)
-        return Gemm(one, dtype, pairs, activation, aligned_output=False, experts=experts)
-
-    pairs, width, device = tokens * top_k, gate_up.in_features, device_facts(index)
-    first, second = grouped(gate_up, activation), grouped(down, None)
+    pairs, width, device = tokens * top_k, mixture.gate_up.in_features, device_facts(index)
+    first, second = mixture.gemms(dtype, pairs)
     rounded = ceil_div(tokens, 8) * 8 * top_k if tokens > 8 else pairs  # fewer plans to make
-    first_plan, second_plan = plan_experts(
-        first._replace(tokens=rounded), second._replace(tokens=rounded), device, wants_multistage()
-    )
-    x_width, hidden_width, routes = gate_up.stored_columns, first.width, first.token_tiles(first_plan.tile)
+    first_plan, second_plan = plan_experts(*mixture.gemms(dtype, rounded), device, wants_multistage())
+    x_width, hidden_width, routes = mixture.gate_up.stored_columns, first.width, first_plan.tile.token_tiles(first)
 
     sizes = (pairs * x_width * 2, pairs * hidden_width * 2, pairs * second.width * 4, pairs * 4, routes * ROUTE_BYTES)
     offsets = list(itertools.accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
-    choice_format = ChoiceFormat(experts=experts, bytes=index_dtype.itemsize)
-    into_hidden = Operands(x_width, x_width, 0, hidden_width, spread=True)
-    into_results = Operands(hidden_width, hidden_width, 0, second.width, wide_output=True, spread=True)
-    has_tile_for_each = routes == pairs
-    if tokens == 1 and has_tile_for_each and x_is_aligned and width % 8 == 0:
+    choice_format = ChoiceFormat(experts=mixture.experts, bytes=index_dtype.itemsize)
+    first_bias, second_bias = mixture.bias_dtypes
+    into_hidden = Operands(
+        x_width,
+        x_width,
+        0,
+        hidden_width,
+        first_bias,
+        spread=True,
+        bias_width=mixture.down.in_features,
+        gate=mixture.gate,
+    )
+    into_results = Operands(
+        hidden_width,
+        hidden_width,
+        0,
+        second.width,
+        second_bias,
+        wide_output=True,
+        spread=True,
+        has_routes_early=True,
+        bias_width=width,
+    )
+    can_read_x_in_place = x_is_aligned and width % 8 == 0 and not mixture.weights_on_input
+    if tokens == 1 and routes == pairs and can_read_x_in_place:
         dispatch = None
         into_hidden = into_hidden._replace(x_columns=width, x_stride=0, choice_bytes=index_dtype.itemsize)
         into_results = into_results._replace(choice_bytes=index_dtype.itemsize)
@@ -108,17 +154,29 @@ def prepare(
             top_k=top_k,
             tile_tokens=first_plan.tile.tokens,
             max_routes=routes,
+            x_type=FLOAT_TYPES[dtype],
+            weight_type=FLOAT_TYPES[weight_dtype],
         )
         runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
-        dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * experts)
+        dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * mixture.experts)
     summing = Combine(
         format=choice_format, stride=second.width, width=width, top_k=top_k, weight_type=FLOAT_TYPES[weight_dtype]
     )
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
         dispatch,
-        bind(first, first_plan, into_hidden, index),
-        bind(second, second_plan, into_results, index),
+        first_plan.bind(first, into_hidden, index),
+        second_plan.bind(second, into_results, index),
         bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
         offsets,
     )
+
+
+def experts_kernels(mixture: Mixture, dtype: torch.dtype, device: Device, multistage: bool = False) -> list[Kernel]:
+    """All that any call of these experts can need, the likeliest first."""
+    format, planned = MixtureFormat.of(mixture), list[tuple[Gemm, GemmPlan]]()
+    for tokens_each in LIKELY_TOKENS_EACH:
+        gemms = format.gemms(dtype, math.ceil(tokens_each * format.experts))
+        planned += zip(gemms, plan_experts(*gemms, device, multistage), strict=True)
+    planned += [(gemm, plan) for gemm in format.gemms(dtype, 1) for plan in candidates(gemm, device, multistage)]
+    return list(dict.fromkeys([DISPATCH, combine_kernel(dtype), *(plan.kernel(gemm) for gemm, plan in planned)]))

@@ -9,7 +9,7 @@ from dqgemm.runtime import Int64, Kernel, Struct
 from dqgemm.runtime.names import TYPES, instance
 
 
-class Dispatch(Struct, pointers=("x", "choices", "sorted_x", "places", "routes")):
+class Dispatch(Struct, pointers=("x", "choices", "weights", "sorted_x", "places", "routes")):
     x_stride: Int64
     format: ChoiceFormat
     in_features: int
@@ -18,6 +18,8 @@ class Dispatch(Struct, pointers=("x", "choices", "sorted_x", "places", "routes")
     top_k: int
     tile_tokens: int
     max_routes: int
+    x_type: int
+    weight_type: int
 
 
 class Combine(Struct, pointers=("results", "places", "choices", "weights", "out")):

@@ -1,125 +1,119 @@
-"""A mixture of gated MLPs: its two stacked weights, and the operator that runs routed tokens through them."""
+"""Runs routed tokens through a mixture's experts, and registers that as an operator for tracers and autograd."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dqgemm.experts import cpu, cuda
-from dqgemm.gemm.activations import activate, activation_gradient
+from dqgemm.experts.mixture import Mixture
+from dqgemm.gemm.activations import PLAIN_GATE, Gate, activate, activation_gradient
 from dqgemm.gemm.autocast import autocast, without_autocast
-from dqgemm.gemm.checks import check_input, check_routing
-from dqgemm.quant import PackedWeight, dequantize, prepack, quantize, slice_rows
+from dqgemm.gemm.checks import check_bias, check_input, check_routing
 from dqgemm.quant.header import flatten_weight, unflatten_weight
-from dqgemm.quant.packed import PANEL_ROWS
 from dqgemm.runtime.tracing import needs_operator, refuse_forward_mode
 
 
-def padded_rows(rows: int) -> int:
-    """Every matrix of a stack starts on a panel, so that no tile spans two of them."""
-    return -(-rows // PANEL_ROWS) * PANEL_ROWS
-
-
-def pack_experts(
-    gate_up: Tensor, down: Tensor, bits: int, group_size: int, symmetric: bool
-) -> tuple[PackedWeight, PackedWeight]:
-    """Quantize [E, 2I, H] and [E, H, I] into two tall weights."""
-
-    def pack(name: str, matrices: Tensor) -> PackedWeight:
-        rows = matrices.shape[-2]
-        if rows != padded_rows(rows):
-            matrices = F.pad(matrices, (0, 0, 0, padded_rows(rows) - rows))
-        try:
-            return prepack(quantize(matrices.flatten(0, -2), bits, group_size, symmetric))
-        except ValueError as error:
-            raise ValueError(f"cannot quantize {name}: {error}") from error
-
-    return pack("gate_up", gate_up.detach().unflatten(1, (2, -1))), pack("down", down.detach())
-
-
-def dequantize_expert(gate_up: PackedWeight, down: PackedWeight, expert: int) -> tuple[Tensor, Tensor]:
-    """One expert's float32 weights, [2I, H] and [H, I]."""
-
-    def unstack(stack: PackedWeight, parts: int, rows: int) -> Tensor:
-        height = parts * padded_rows(rows)
-        padded = dequantize(slice_rows(stack, expert * height, (expert + 1) * height))
-        return padded.unflatten(0, (parts, -1))[:, :rows].flatten(0, 1)
-
-    return unstack(gate_up, 2, down.format.in_features), unstack(down, 1, gate_up.format.in_features)
-
-
-def run_experts(
-    x: Tensor, gate_up: PackedWeight, down: PackedWeight, top_k_index: Tensor, top_k_weights: Tensor, activation: str
-) -> Tensor:
+def run_experts(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """For each token of x, the sum of its experts' outputs, weighted by top_k_weights."""
     if torch._C._is_any_autocast_enabled():
         x = autocast(x)
-    check_input(x, gate_up.format.in_features, gate_up.words.device)
+    check_input(x, mixture.hidden_size, mixture.gate_up.words.device)
     check_routing(x, top_k_index, top_k_weights)
     if x.dim() != 2:
-        x2, index, weights = (torch.atleast_2d(t).flatten(0, -2) for t in (x, top_k_index, top_k_weights))
-        return run_experts(x2, gate_up, down, index, weights, activation).view(x.shape)
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad)
-    if needs_grad or needs_operator(x, top_k_index, top_k_weights):
+        rows, index, weights = (torch.atleast_2d(t).flatten(0, -2) for t in (x, top_k_index, top_k_weights))
+        return run_experts(rows, mixture, index, weights).view(x.shape)
+    inputs = [x, top_k_weights, *_checked_biases(mixture, x.device)]
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    if needs_grad or needs_operator(*inputs, top_k_index):
         refuse_forward_mode()
-        return _experts_op(x, top_k_index, top_k_weights, *flatten_weight(gate_up), *flatten_weight(down), activation)
-    return _run(x, gate_up, down, top_k_index, top_k_weights, activation)
+        return _experts_op(x, top_k_index, top_k_weights, *_flatten(mixture))
+    return _run(x, mixture, top_k_index, top_k_weights)
 
 
-def _count(gate_up: PackedWeight, down: PackedWeight) -> int:
-    return down.format.out_features // padded_rows(gate_up.format.in_features)
+def _checked_biases(mixture: Mixture, device: torch.device) -> list[Tensor]:
+    present = []
+    for bias, shape in zip(mixture.biases, mixture.bias_shapes, strict=True):
+        if bias is not None:
+            check_bias(bias, shape, device)
+            present.append(bias)
+    return present
 
 
-def _run(
-    x: Tensor, gate_up: PackedWeight, down: PackedWeight, index: Tensor, weights: Tensor, activation: str
-) -> Tensor:
+def _run(x: Tensor, mixture: Mixture, index: Tensor, weights: Tensor) -> Tensor:
     if index.numel() == 0:
         return x.new_zeros(x.shape)
-    backend = cuda if x.is_cuda else cpu
-    return backend.run(x, gate_up, down, _count(gate_up, down), index.contiguous(), weights.contiguous(), activation)
+    return (cuda if x.is_cuda else cpu).run(x, mixture, index.contiguous(), weights.contiguous())
 
 
 _ARGUMENTS = (
     "Tensor x, Tensor index, Tensor weights, int[] gate_up_format, Tensor[] gate_up, int[] down_format, Tensor[] down,"
-    " str activation"
+    " str activation, float[]? gate=None, Tensor? gate_up_bias=None, Tensor? down_bias=None,"
+    " bool weights_on_input=False"
 )
+
+
+def _flatten(mixture: Mixture) -> tuple[Any, ...]:
+    gate_up, down, activation, gate, *rest = mixture
+    numbers = None if gate == PLAIN_GATE else [float(number) for number in gate]
+    return *flatten_weight(gate_up), *flatten_weight(down), activation, numbers, *rest
+
+
+def _unflatten(
+    gate_up_format: list[int],
+    gate_up: list[Tensor],
+    down_format: list[int],
+    down: list[Tensor],
+    activation: str,
+    gate: list[float] | None = None,
+    *rest: Any,
+) -> Mixture:
+    weights = unflatten_weight(gate_up_format, gate_up), unflatten_weight(down_format, down)
+    return Mixture(*weights, activation, Gate(*gate or ()), *rest)
 
 
 @torch.library.custom_op("dqgemm::experts", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")
 def _experts_op(x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    gate_up, down, activation = _unflatten(*rest)
-    return _run(x, gate_up, down, index, weights, activation).contiguous()
+    return _run(x, _unflatten(*rest), index, weights).contiguous()
 
 
 @torch.library.custom_op(
     "dqgemm::experts_backward",
     mutates_args=(),
-    schema=f"(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor)",
+    schema=f"(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
-def _backward_op(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _backward_op(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """An operator of its own, because a tracer cannot follow a loop over the experts that the data chose."""
-    gate_up, down, activation = _unflatten(*rest)
-    grad_x = x.new_zeros(x.shape, dtype=torch.float32)
-    grad_weights = weights.new_zeros(weights.shape)
+    mixture = _unflatten(*rest)
+    grad_x, grad_weights, grad_first_bias, grad_second_bias = _zero_gradients(grad, x, index, weights, *rest)
     for expert in index.unique().tolist():
-        if not 0 <= expert < _count(gate_up, down):
+        if not 0 <= expert < mixture.num_experts:
             continue
         tokens, slots = torch.where(index == expert)
-        first, second = dequantize_expert(gate_up, down, expert)
-        y = x[tokens].float() @ first.T
-        grad_hidden = grad[tokens].float() @ second
-        grad_weights[tokens, slots] = (grad_hidden * activate(y, activation)).sum(-1).to(weights.dtype)
-        grad_y = activation_gradient(grad_hidden * weights[tokens, slots, None].float(), y, activation)
-        grad_x.index_add_(0, tokens, grad_y @ first)
-    return grad_x.to(x.dtype), grad_weights
+        first, second = mixture.dequantize_expert(expert)
+        first_bias, second_bias = (0 if bias is None else bias[expert] for bias in mixture.biases)
+        inputs, grad_outputs, share = x[tokens].float(), grad[tokens].float(), weights[tokens, slots, None].float()
+        before, after = (share, 1) if mixture.weights_on_input else (1, share)
+
+        y = (inputs * before) @ first.T + first_bias
+        grad_hidden = grad_outputs @ second
+        grad_y = activation_gradient(grad_hidden * after, y, mixture.activation, mixture.gate)
+        grad_inputs = grad_y @ first
+        if mixture.weights_on_input:
+            grad_weights[tokens, slots] = (grad_inputs * inputs).sum(-1)
+        else:
+            hidden = activate(y, mixture.activation, mixture.gate)
+            grad_weights[tokens, slots] = (grad_hidden * hidden).sum(-1) + (grad_outputs * second_bias).sum(-1)
+        grad_x.index_add_(0, tokens, grad_inputs * before)
+        grad_first_bias[expert], grad_second_bias[expert] = grad_y.sum(0), (grad_outputs * after).sum(0)
+    return grad_x, grad_weights, grad_first_bias, grad_second_bias
 
 
-def _unflatten(
-    gate_up_format: list[int], gate_up: list[Tensor], down_format: list[int], down: list[Tensor], activation: str
-) -> tuple[PackedWeight, PackedWeight, str]:
-    return unflatten_weight(gate_up_format, gate_up), unflatten_weight(down_format, down), activation
+def _zero_gradients(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """In float32: of x, the routing weights and the two biases."""
+    shapes = x.shape, weights.shape, *_unflatten(*rest).bias_shapes
+    return tuple(x.new_zeros(shape, dtype=torch.float32) for shape in shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -128,12 +122,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    x, index, weights = ctx.saved_tensors
+    _, gate_up, _, down, _, _, *biases, _ = ctx.rest
     with without_autocast(grad):
-        grad_x, grad_weights = _backward_op(grad, *ctx.saved_tensors, *ctx.rest)
-    _, gate_up, _, down, _ = ctx.rest
-    return grad_x, None, grad_weights, None, [None] * len(gate_up), None, [None] * len(down), None
+        wide = _backward_op(grad, x, index, weights, *ctx.rest)
+    grad_x, grad_weights, *grad_biases = (
+        None if tensor is None else gradient.to(tensor.dtype)
+        for gradient, tensor in zip(wide, (x, weights, *biases), strict=True)
+    )
+    packed = None, [None] * len(gate_up), None, [None] * len(down)
+    grads = grad_x, None, grad_weights, *packed, None, None, *grad_biases, None
+    return grads[: len(ctx.needs_input_grad)]  # the dispatcher drops trailing arguments that have their defaults
 
 
 _experts_op.register_fake(lambda x, *_: x.new_empty(x.shape))
 _experts_op.register_autograd(_backward, setup_context=_save)
-_backward_op.register_fake(lambda _, x, index, weights, *rest: (x.new_empty(x.shape), weights.new_empty(weights.shape)))
+_backward_op.register_fake(_zero_gradients)

@@ -1,10 +1,12 @@
 """Argument checks. They read no tensor values, and so never wait for the GPU."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from dqgemm.gemm.activations import ACTIVATIONS, output_width
-from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
+from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, output_width
+from dqgemm.quant.layout import FLOAT_DTYPES, HALF_DTYPES
 
 
 def check_input(x: Tensor, in_features: int, device: torch.device) -> list[int]:
@@ -28,11 +30,11 @@ def check_input(x: Tensor, in_features: int, device: torch.device) -> list[int]:
     return shape
 
 
-def check_bias(bias: Tensor, out_features: int, device: torch.device) -> None:
+def check_bias(bias: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
     if not isinstance(bias, Tensor):
         raise _not_a_tensor("bias", bias)
-    if bias.shape != (out_features,):
-        raise ValueError(f"bias must have shape [{out_features}], but has {[*bias.shape]}")
+    if bias.shape != shape:
+        raise ValueError(f"bias must have shape {[*shape]}, but has {[*bias.shape]}")
     if bias.dtype not in FLOAT_DTYPES:
         raise TypeError(f"bias must be float16, bfloat16 or float32, but is {bias.dtype}")
     if bias.device != device:
@@ -59,10 +61,15 @@ def check_like_result(name: str, tensor: Tensor, shape: list[int], x: Tensor) ->
         raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
 
 
-def check_gated(activation: str) -> None:
-    gated = [name for name, entry in ACTIVATIONS.items() if entry.gated]
-    if activation not in gated:
-        raise ValueError(f"the experts' activation must be one of {', '.join(gated)}, but is {activation!r}")
+def check_experts_activation(activation: str, gate: Gate = PLAIN_GATE) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"the experts' activation must be one of {', '.join(ACTIVATIONS)}, but is {activation!r}")
+    if gate != PLAIN_GATE and not ACTIVATIONS[activation].gated:
+        raise ValueError(f"{activation} has no gate, so it cannot take {gate}")
+    if gate.slope != 1 and activation != "swiglu":
+        raise ValueError(f"only swiglu takes a slope, but the activation is {activation}")
+    if not (gate.slope > 0 and gate.up_limit >= 0) or any(map(math.isnan, gate)):
+        raise ValueError(f"a gate needs a positive slope, an up_limit of at least 0 and no NaN, but is {gate}")
 
 
 def check_routing(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:

@@ -29,8 +29,8 @@ def linear(
         x: [..., in_features] with any strides; float16 or bfloat16, or float32 on the CPU.
         packed: W, from `prepack`, on x's device.
         bias: [out_features], in any of those three dtypes.
-        activation: "silu", "gelu" or "gelu_tanh"; or, for a weight of [gate; up] rows, "swiglu", "geglu" or
-            "geglu_tanh", whose result is half as wide.
+        activation: "silu", "gelu", "gelu_tanh" or "relu2"; or, for a weight of [gate; up] rows, "swiglu", "geglu"
+            or "geglu_tanh", whose result is half as wide.
         residual: of the result's shape and dtype.
         out: receives the result. It may share memory with x or residual, and cannot be used with autograd.
         batch_invariant: make each row's bits independent of the rest of the batch.
@@ -45,7 +45,7 @@ def linear(
     out_features = format.out_features
     shape[-1] = out_features if activation is None else check_activation(activation, out_features)
     if bias is not None:
-        check_bias(bias, out_features, device)
+        check_bias(bias, (out_features,), device)
         bias = bias.contiguous()
     if residual is not None:
         check_like_result("residual", residual, shape, x)

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dqgemm.experts.operators import dequantize_expert, run_experts
-from dqgemm.gemm.checks import check_gated
+from dqgemm.experts.mixture import Mixture
+from dqgemm.experts.operators import run_experts
+from dqgemm.gemm.activations import is_gated
+from dqgemm.gemm.checks import check_experts_activation
 from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
 from dqgemm.nn.packed_module import PackedModule, refuse_act_order
 from dqgemm.quant import PackedWeight, empty_packed, prepack, quantize
@@ -38,14 +40,14 @@ class QuantExperts(PackedModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_gated(activation)
+        check_experts_activation(activation)
         if min(sizes := (num_experts, hidden_size, intermediate_size)) < 1:
             raise ValueError(f"num_experts, hidden_size and intermediate_size must be positive, but are {sizes}")
         dtype = self._weight_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
         self.activation = activation
         for prefix, rows, columns in (
-            ("gate_up_", 2 * padded_rows(intermediate_size), hidden_size),
+            ("gate_up_", (1 + is_gated(activation)) * padded_rows(intermediate_size), hidden_size),
             ("down_", padded_rows(hidden_size), intermediate_size),
         ):
             scheme = (bits, group_size, symmetric, dtype, device)
@@ -64,7 +66,8 @@ class QuantExperts(PackedModule):
         weight_type: str = "int",
     ) -> "QuantExperts":
         """Quantize gate_up [E, 2I, H], whose gate rows come first, and down [E, H, I]."""
-        if down.dim() != 3 or gate_up.shape != (down.shape[0], 2 * down.shape[2], down.shape[1]):
+        check_experts_activation(activation)
+        if down.dim() != 3 or gate_up.shape != (len(down), (1 + is_gated(activation)) * down.shape[2], down.shape[1]):
             raise ValueError(
                 f"gate_up must be [E, 2I, H] and down [E, H, I], but they are {[*gate_up.shape]} and {[*down.shape]}"
             )
@@ -94,14 +97,16 @@ class QuantExperts(PackedModule):
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] and down [E, H, I], as float32."""
-        experts = [dequantize_expert(*self.packed, expert) for expert in range(self.num_experts)]
+        experts = [
+            Mixture(*self.packed, self.activation).dequantize_expert(expert) for expert in range(self.num_experts)
+        ]
         return torch.stack([gate_up for gate_up, _ in experts]), torch.stack([down for _, down in experts])
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], [..., k] and [..., k] -> [..., H]. An index that names no expert contributes nothing."""
         if needs_rounding(hidden_states, self._weight_dtype):
             return QuantExperts.forward(self, hidden_states.to(COMPUTE_DTYPE), top_k_index, top_k_weights).float()
-        return run_experts(hidden_states, *self.packed, top_k_index, top_k_weights, self.activation)
+        return run_experts(hidden_states, Mixture(*self.packed, self.activation), top_k_index, top_k_weights)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

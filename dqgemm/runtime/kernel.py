@@ -9,11 +9,13 @@ class Kernel(NamedTuple):
     source: str  # a header, relative to csrc/kernels
     entry: str  # the C++ name of a __global__ function in it, with any template arguments
     arguments: type[Struct] | None = None  # its first parameter, whose layout the build then checks
+    includes: tuple[str, ...] = ()  # further headers, which define types that `entry` names
 
     @property
     def text(self) -> str:
         """What the compiler is given."""
-        return f'#include "{self.source}"\n' + (self.arguments.assertions(self.entry) if self.arguments else "")
+        lines = "".join(f'#include "{header}"\n' for header in (self.source, *self.includes))
+        return lines + (self.arguments.assertions(self.entry) if self.arguments else "")
 
 
 class Compiled(NamedTuple):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from dqgemm import _C
 from dqgemm.experts import cpu as experts_cpu
+from dqgemm.experts.mixture import Mixture
 from dqgemm.gemm import cpu
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
 from dqgemm.quant import QuantizedWeight, dequantize, empty_packed, prepack, quantize
@@ -291,6 +292,7 @@ def test_shares_pytorchs_threads():
     script = """
 import os, torch
 from dqgemm import _C
+from dqgemm.experts.mixture import Mixture
 from dqgemm.gemm import cpu
 from dqgemm.quant import empty_packed
 
@@ -320,18 +322,18 @@ def test_experts_match_the_reference(activation, index_dtype):
     weights, x = random_experts(5, 100, 70), torch.randn(30, 100)
     index = torch.randint(-1, 7, (30, 3), dtype=index_dtype)  # repeats, and experts that do not exist
     routing = torch.rand(30, 3).masked_fill((index < 0) | (index >= 5), math.nan)
-    got = experts_cpu.run(x, *weights, 5, index, routing, activation)
-    assert_rounded_once(got, reference_experts(x, *weights, 5, index, routing, activation))
+    got = experts_cpu.run(x, Mixture(*weights, activation), index, routing)
+    assert_rounded_once(got, reference_experts(x, Mixture(*weights, activation), index, routing))
 
 
 def test_experts_treat_a_token_alike_in_any_batch():
     weights, x = random_experts(4, 64, 64), torch.randn(20, 64).bfloat16()
     index, routing = torch.randint(4, (20, 3)), torch.rand(20, 3).bfloat16()
-    whole = experts_cpu.run(x, *weights, 4, index, routing, "swiglu")
+    whole = experts_cpu.run(x, Mixture(*weights, "swiglu"), index, routing)
     assert whole.dtype == torch.bfloat16
-    assert torch.equal(experts_cpu.run(x[:1], *weights, 4, index[:1], routing[:1], "swiglu"), whole[:1])
+    assert torch.equal(experts_cpu.run(x[:1], Mixture(*weights, "swiglu"), index[:1], routing[:1]), whole[:1])
 
 
 def test_experts_with_no_routed_token():
     weights, index = random_experts(2, 64, 64), torch.full((3, 2), -1)
-    assert not experts_cpu.run(torch.randn(3, 64), *weights, 2, index, torch.ones(3, 2), "swiglu").any()
+    assert not experts_cpu.run(torch.randn(3, 64), Mixture(*weights, "swiglu"), index, torch.ones(3, 2)).any()

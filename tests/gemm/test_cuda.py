@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import pytest
 import torch
-from kernel_checks import BF16, DEFAULT, F16, F32, assert_right, random_weight, run_and_check
+from kernel_checks import BF16, DEFAULT, F16, F32, assert_right, integer, random_weight, run_and_check
 
 import dqgemm
-from dqgemm.gemm.cuda.tiles import Encoding
 from dqgemm.quant import QuantizedWeight, prepack
 from dqgemm.runtime import clear_plans
 
@@ -57,7 +56,7 @@ def test_residual_in_place(family):
 
 @pytest.mark.parametrize(("scale_dtype", "magnitude"), [(F16, 1e7), (F32, 1e7), (F32, 1e-6)])
 def test_float16_holds_weights_outside_its_range(family, scale_dtype, magnitude):
-    packed = random_weight(256, 512, Encoding(F16, 8, scale_dtype, True, 128), magnitude=magnitude)
+    packed = random_weight(256, 512, integer(F16, 8, scale_dtype, True, 128), magnitude=magnitude)
     for tokens in (1, 128):
         x = activations(tokens, 512, dtype=F16) * (1e-3 if magnitude > 1 else 1e4)
         assert_right(dqgemm.linear(x, packed), x, packed)
@@ -146,7 +145,7 @@ def test_a_weight_written_by_the_kernel_before(family, tokens):
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_what_an_earlier_kernel_left_in_shared_memory_is_harmless(family, tokens, span):
     """The spoilt weight fills every SM's stages with NaN. The next call, with its ragged K, does not cover them all."""
-    spoilt, packed = random_weight(32768, 4096), random_weight(4096, 64 * 5, DEFAULT._replace(record_span=span))
+    spoilt, packed = random_weight(32768, 4096), random_weight(4096, 64 * 5, integer(span=span))
     for tensor in (spoilt.words, spoilt.records):
         tensor.view(torch.uint8).fill_(0xFF)
     nans, x = torch.full_like(activations(16, 4096), math.nan), activations(tokens + 1, 64 * 5)

@@ -6,22 +6,25 @@ from hypothesis import strategies as st
 from kernel_checks import BF16, F16, F32
 
 from dqgemm.gemm.activations import ACTIVATIONS
-from dqgemm.gemm.cuda import variants
+from dqgemm.gemm.cuda import multistage, persistent, stream, variants
+from dqgemm.gemm.cuda.persistent import UNIT_TOKENS
 from dqgemm.gemm.cuda.plan import plan, plan_experts
 from dqgemm.gemm.cuda.problem import Gemm
-from dqgemm.gemm.cuda.tiles import TILES, UNIT_TOKENS
-from dqgemm.gemm.cuda.waves import deal_tiles
 from dqgemm.quant import empty_packed
 from dqgemm.runtime import ceil_div, typical_device
 
+TILES = [*stream.TILES, *persistent.TILES, *multistage.TILES]
 HOPPER = typical_device("sm_90a")
 devices = st.builds(
     lambda arch, sms: typical_device(arch)._replace(sm_count=sms),
     st.sampled_from(["sm_80", "sm_86", "sm_90a", "sm_90a", "sm_120"]),
     st.sampled_from([8, 14, 46, 78, 108, 114, 132]),
 )
-schemes = st.tuples(
-    st.sampled_from([4, 8]), st.sampled_from([32, 64, 96, 128, -1]), st.booleans(), st.sampled_from([F16, BF16, F32])
+groups, scale_dtypes = st.sampled_from([32, 64, 96, 128, -1]), st.sampled_from([F16, BF16, F32])
+schemes = st.one_of(
+    st.tuples(st.just("int"), st.sampled_from([4, 8]), groups, st.booleans(), scale_dtypes),
+    st.tuples(st.just("fp8"), st.just(8), groups, st.just(True), scale_dtypes),
+    st.sampled_from([("mxfp4", 4, 32, True, BF16), ("nvfp4", 4, 16, True, BF16)]),
 )
 
 
@@ -29,7 +32,8 @@ schemes = st.tuples(
 def gemms(draw):
     activation = draw(st.sampled_from([None, *ACTIVATIONS]))
     n = 128 * draw(st.integers(1, 500)) if activation and ACTIVATIONS[activation].gated else draw(st.integers(1, 60000))
-    format = empty_packed(n, draw(st.integers(1, 30000)), *draw(schemes), "meta").format
+    weight_type, *scheme = draw(schemes)
+    format = empty_packed(n, draw(st.integers(1, 30000)), *scheme, "meta", weight_type=weight_type).format
     tokens = draw(st.integers(1, 300) | st.integers(1, 100_000))
     return Gemm(format, draw(st.sampled_from([F16, BF16])), tokens, activation, n % 8 == 0 and draw(st.booleans()))
 
@@ -40,13 +44,13 @@ def dense(n, k, tokens):
 
 @settings(max_examples=150)
 @given(gemms(), devices, st.booleans(), st.booleans())
-def test_plans_can_run(gemm, device, multistage, invariant):
-    tile, splits, stages = plan(gemm, device, multistage, invariant)
-    assert (tile.kernel == "multistage") == (multistage or device.arch != "sm_90a")
-    assert 1 <= splits <= gemm.steps(tile)
-    assert stages >= min(2, ceil_div(gemm.steps(tile), splits))
+def test_plans_can_run(gemm, device, wants_multistage, invariant):
+    tile, splits, stages = plan(gemm, device, wants_multistage, invariant)
+    assert (tile.family == "multistage") == (wants_multistage or device.arch != "sm_90a")
+    assert 1 <= splits <= tile.steps(gemm)
+    assert stages >= min(2, ceil_div(tile.steps(gemm), splits))
     assert tile.shared_bytes(gemm.encoding, gemm.gated, stages) <= device.shared_per_block
-    assert tile.kernel != "persistent" or (gemm.aligned_output and splits == 1)
+    assert tile.family != "persistent" or (gemm.aligned_output and splits == 1)
     assert not gemm.gated or tile.rows % 128 == 0
 
 
@@ -54,30 +58,39 @@ def test_plans_can_run(gemm, device, multistage, invariant):
 def test_precompiling_covers_the_plan(gemm, device):
     format, chosen = gemm.format, plan(gemm, device)
     scheme = ([format.bits], [format.group_size], [not format.has_zeros])
-    listed = variants.kernels(device.arch, [gemm.dtype], *scheme, [format.scale_dtype])
-    assert variants.gemm_kernel(chosen.tile, gemm.encoding, chosen.stages, gemm.activation) in listed
+    listed = variants.kernels(device.arch, [gemm.dtype], *scheme, [format.scale_dtype], [format.weight_type])
+    assert chosen.kernel(gemm) in listed
+
+
+@given(gemms(), devices, st.booleans(), st.booleans())
+def test_a_layer_lists_the_kernel_of_any_plan(gemm, device, wants_multistage, invariant):
+    listed = variants.layer_kernels(gemm.format, gemm.dtype, device, [gemm.activation], wants_multistage)
+    assert plan(gemm, device, wants_multistage, invariant).kernel(gemm) in listed
 
 
 @given(gemms(), devices, st.integers(1, 5000), st.booleans())
-def test_invariant_plans_sum_in_one_order(gemm, device, tokens, multistage):
+def test_invariant_plans_sum_in_one_order(gemm, device, tokens, wants_multistage):
     other = gemm._replace(tokens=tokens, aligned_output=False)
-    assert plan(gemm, device, multistage, True).summation_order == plan(other, device, multistage, True).summation_order
+    assert (
+        plan(gemm, device, wants_multistage, True).summation_order
+        == plan(other, device, wants_multistage, True).summation_order
+    )
 
 
 @given(
     st.integers(1, 40000),
     st.integers(1, 9000),
-    st.sampled_from([tile for tile in TILES if tile.kernel == "persistent"]),
+    st.sampled_from(persistent.TILES),
     devices,
 )
 def test_waves_deal_out_every_unit_once(n, tokens, tile, device):
     gemm = dense(n, 64, tokens)
-    waves, shares = deal_tiles(gemm, tile, device.sm_count)
-    units = gemm.channel_tiles(tile) * ceil_div(tokens, UNIT_TOKENS)
-    tail, late_clusters = units - waves.whole_tiles * tile.tokens // UNIT_TOKENS, waves.clusters - waves.early_clusters
-    assert waves.whole_tiles % waves.clusters == 0
-    assert tail == waves.left_over_units + gemm.channel_tiles(tile) * waves.ragged_units
-    assert waves.early_units <= min(tail, waves.early_clusters * waves.early_share)
+    waves, shares = tile.waves(gemm, device)
+    units = tile.channel_tiles(gemm) * ceil_div(tokens, UNIT_TOKENS)
+    tail, late_clusters = units - waves.whole_tiles * tile.tokens // UNIT_TOKENS, waves.workers - waves.early_workers
+    assert waves.whole_tiles % waves.workers == 0
+    assert tail == waves.left_over_units + tile.channel_tiles(gemm) * waves.ragged_units
+    assert waves.early_units <= min(tail, waves.early_workers * waves.early_share)
     assert 0 <= tail - waves.early_units <= late_clusters * waves.late_share
     assert max(map(sum, shares)) <= max(waves.early_share, waves.late_share)
 
@@ -85,14 +98,14 @@ def test_waves_deal_out_every_unit_once(n, tokens, tile, device):
 @given(st.integers(1, 3000), st.sampled_from(TILES))
 def test_tiles_share_the_tokens_evenly(tokens, tile):
     gemm = dense(64, 64, tokens)
-    tiles, each = gemm.token_tiles(tile), gemm.tile_tokens(tile)
+    tiles, each = tile.token_tiles(gemm), tile.most_tokens(gemm)
     assert each <= tile.tokens
     assert 0 <= tiles * each - tokens < min(tiles, each)
 
 
 def test_a_ragged_wave_is_not_cut_into_slivers():
     tile = next(tile for tile in TILES if tile.tokens == 192)
-    assert deal_tiles(dense(4096, 4096, 700), tile, 132)[1] == {(3,), (2,)}
+    assert tile.waves(dense(4096, 4096, 700), HOPPER._replace(sm_count=132))[1] == {(3,), (2,)}
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=20).filter(any), devices)
@@ -101,9 +114,9 @@ def test_experts_have_a_tile_for_any_routing(counts, device):
     down = dense(2048, 768, sum(counts))._replace(aligned_output=False, experts=len(counts))
     first, second = plan_experts(gate_up, down, device)
     assert first.tile.tokens == second.tile.tokens
-    assert sum(ceil_div(count, first.tile.tokens) for count in counts) <= gate_up.token_tiles(first.tile)
+    assert sum(ceil_div(count, first.tile.tokens) for count in counts) <= first.tile.token_tiles(gate_up)
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(1, "stream"), (64, "stream"), (4096, "persistent")])
-def test_hopper_changes_kernel_with_the_batch(tokens, kernel):
-    assert plan(dense(28672, 4096, tokens), HOPPER).tile.kernel == kernel
+@pytest.mark.parametrize(("tokens", "family"), [(1, "stream"), (64, "stream"), (4096, "persistent")])
+def test_hopper_changes_kernel_with_the_batch(tokens, family):
+    assert plan(dense(28672, 4096, tokens), HOPPER).tile.family == family

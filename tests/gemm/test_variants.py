@@ -1,13 +1,13 @@
 """Every tile, encoding, split and epilogue on the GPU, whether or not the planner would pick it for the shape.
 
-Each tile meets a few encodings and each encoding every kernel. DQGEMM_TEST_ALL=1 tries all the pairs.
+Each tile meets every format, and each encoding every family. DQGEMM_TEST_ALL=1 tries all the pairs.
 """
 
 import os
 
 import pytest
 import torch
-from kernel_checks import DEFAULT, ENCODINGS, name, random_weight, run_and_check
+from kernel_checks import DEFAULT, ENCODINGS, FP4_ENCODINGS, fp8, name, random_weight, run_and_check
 
 import dqgemm
 from dqgemm.gemm import cuda
@@ -29,10 +29,10 @@ def variants():
     pairs = [(tile, encoding) for encoding in ENCODINGS for tile in all_tiles(encoding)]
     if os.environ.get("DQGEMM_TEST_ALL"):
         return pairs
-    chosen = [(tile, DEFAULT) for tile in all_tiles(DEFAULT)]
-    for kernel in ("stream", "persistent", "multistage"):
+    chosen = [(tile, encoding) for encoding in (DEFAULT, fp8(), *FP4_ENCODINGS) for tile in all_tiles(encoding)]
+    for family in ("stream", "persistent", "multistage"):
         for i, encoding in enumerate(ENCODINGS):
-            tiles = [tile for tile in all_tiles(encoding) if tile.kernel == kernel]
+            tiles = [tile for tile in all_tiles(encoding) if tile.family == family]
             chosen.append((tiles[(i + i // len(tiles)) % len(tiles)], encoding))
     chosen += {tile: (tile, encoding) for tile, encoding in pairs}.values()
     return list(dict.fromkeys(chosen))
@@ -44,13 +44,13 @@ def check_plans(monkeypatch):
 
     def check(tile, encoding, n, k, tokens, activation=None, extras=True):
         packed = random_weight(n, k, encoding)
-        gemm = Gemm(packed.format, encoding.dtype, tokens, activation, aligned_output=n % 8 == 0)
-        plans = [plan for plan in candidates(gemm, device_facts(0), tile.kernel == "multistage") if plan.tile == tile]
-        rounds_weights = not tile.scale_sums and encoding.record_span > 0
+        gemm = Gemm(packed.format, encoding.input, tokens, activation, aligned_output=n % 8 == 0)
+        plans = [plan for plan in candidates(gemm, device_facts(0), tile.family == "multistage") if plan.tile == tile]
+        rounds_weights = not (tile.scale_sums or encoding.codec.scales_exactly) and encoding.codec.record_span > 0
         for plan in plans:
             monkeypatch.setattr(cuda.backend, "plan", lambda *_, plan=plan: plan)
             clear_plans()
-            run_and_check(dqgemm.linear, packed, tokens, encoding.dtype, activation, extras, 8, rounds_weights)
+            run_and_check(dqgemm.linear, packed, tokens, encoding.input, activation, extras, 8, rounds_weights)
         return len(plans)
 
     yield check
@@ -58,7 +58,7 @@ def check_plans(monkeypatch):
 
 
 def skip_if_absent(tile, encoding):
-    if tile not in tiles_for(encoding, device_facts(0), tile.kernel == "multistage"):
+    if tile not in tiles_for(encoding, device_facts(0), tile.family == "multistage"):
         pytest.skip("this GPU cannot run the tile")
 
 
@@ -70,7 +70,7 @@ def test_variant(check_plans, tile, encoding):
     assert check_plans(tile, encoding, 8, 40, 1, extras=False)
 
 
-@pytest.mark.parametrize("tile", [tile for tile in all_tiles(DEFAULT) if tile.kernel != "persistent"], ids=name)
+@pytest.mark.parametrize("tile", [tile for tile in all_tiles(DEFAULT) if tile.family != "persistent"], ids=name)
 def test_odd_width(check_plans, tile):
     skip_if_absent(tile, DEFAULT)
     assert check_plans(tile, DEFAULT, tile.rows + 3, 1000, 2 * tile.tokens - 1)
@@ -80,21 +80,21 @@ def test_odd_width(check_plans, tile):
 @pytest.mark.parametrize("tile", all_tiles(DEFAULT), ids=name)
 def test_activation(check_plans, tile, activation):
     skip_if_absent(tile, DEFAULT)
-    pairs_panels = tile.team_rows == 128 if tile.kernel == "persistent" else tile.rows % 128 == 0
+    pairs_panels = tile.team_rows == 128 if tile.family == "persistent" else tile.rows % 128 == 0
     tried = check_plans(tile, DEFAULT, 2 * 320, 576, 2 * tile.tokens - 1, activation)
     assert bool(tried) == (pairs_panels or not ACTIVATIONS[activation].gated)
 
 
 @pytest.mark.parametrize("tokens", [64, 129, 160, 161, 200, 700, 1024, 2111])
-@pytest.mark.parametrize("tile", [tile for tile in all_tiles(DEFAULT) if tile.kernel == "persistent"], ids=name)
+@pytest.mark.parametrize("tile", [tile for tile in all_tiles(DEFAULT) if tile.family == "persistent"], ids=name)
 def test_persistent_waves_and_tails(check_plans, tile, tokens):
     skip_if_absent(tile, DEFAULT)
     for n in (3584, 6144, 18944 + 8):
         assert check_plans(tile, DEFAULT, n, 192, tokens, extras=n != 6144)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS[::5], ids=name)
+@pytest.mark.parametrize("encoding", [*ENCODINGS[:-4:5], *FP4_ENCODINGS], ids=name)
 def test_dequantize_rounds_once(encoding):
-    for act_order in {False, encoding.record_span > 0}:
+    for act_order in {False, encoding.codec.name == "int" and encoding.codec.record_span > 0}:
         packed = random_weight(131, 333, encoding, act_order)
-        assert torch.equal(cuda.dequantize(packed, encoding.dtype), dequantize(packed).to(encoding.dtype))
+        assert torch.equal(cuda.dequantize(packed, encoding.input), dequantize(packed).to(encoding.input))

@@ -9,6 +9,7 @@ import dqgemm
 from dqgemm import QuantExperts
 from dqgemm.experts import cpu as experts_cpu
 from dqgemm.experts import cuda as experts_cuda
+from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.router import Router
 from tests.gemm.reference import reference_experts
 from tests.layers import BF16, Wrapped, assert_close, captured, negative_view, randn
@@ -29,7 +30,7 @@ def routed(tokens, device="cpu", hidden=HIDDEN, dtype=BF16):
 
 
 def expected(layer, x, index, weights):
-    return reference_experts(x, *layer.packed, layer.num_experts, index, weights, layer.activation)
+    return reference_experts(x, Mixture(*layer.packed, layer.activation), index, weights)
 
 
 def assert_right(layer, *inputs):
@@ -208,8 +209,8 @@ def test_bad_weights_raise():
     gate_up, down = float_weights()
     with pytest.raises(ValueError, match=r"\[E, 2I, H\]"):
         QuantExperts.from_float(gate_up, down.mT)
-    with pytest.raises(ValueError, match="one of swiglu"):
-        QuantExperts.from_float(gate_up, down, activation="silu")
+    with pytest.raises(ValueError, match="one of silu"):
+        QuantExperts.from_float(gate_up, down, activation="tanh")
     down[3, 1, 1] = math.nan
     with pytest.raises(ValueError, match=r"down: .*NaN"):
         QuantExperts.from_float(gate_up, down)

@@ -3,25 +3,30 @@
 import random
 
 import pytest
-from kernel_checks import BF16, DEFAULT, F16, random_weight, run_and_check
+from kernel_checks import BF16, DEFAULT, F16, fp4, fp8, integer, random_weight, run_and_check
 
 import dqgemm
 from dqgemm.gemm.activations import ACTIVATIONS
-from dqgemm.gemm.cuda.tiles import Encoding
+from dqgemm.quant.formats import Mxfp4, Nvfp4
 
 pytestmark = pytest.mark.gpu
 # Few, since each needs its own kernels.
 ENCODINGS = [
     DEFAULT,
-    Encoding(F16, 4, F16, False, 128),
-    Encoding(BF16, 8, BF16, False, 0),
-    Encoding(BF16, 4, BF16, False, 32),
+    integer(F16, 4, F16, False, 128),
+    integer(BF16, 8, BF16, False, 0),
+    integer(BF16, 4, BF16, False, 32),
+    fp8(),
+    fp4(Mxfp4),
+    fp4(Nvfp4, F16),
 ]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(14))
 def test_random_shapes_and_options(seed, family):
     draw, encoding = random.Random(seed), ENCODINGS[seed % len(ENCODINGS)]
+
+    can_reorder = encoding.codec.name == "int" and encoding.codec.record_span > 0
 
     def size(largest):
         spread = round(largest ** draw.random())
@@ -30,11 +35,11 @@ def test_random_shapes_and_options(seed, family):
     for _ in range(25):
         activation = draw.choice([None, None, None, *ACTIVATIONS])
         gated = activation is not None and ACTIVATIONS[activation].gated
-        n, k, act_order = size(5000) << gated, size(9000), encoding.record_span > 0 and draw.random() < 0.2
+        n, k, act_order = size(5000) << gated, size(9000), can_reorder and draw.random() < 0.2
         packed = random_weight(n, k, encoding, act_order)
         for _ in range(4):
             case = {"tokens": size(1500), "extras": draw.random() < 0.5, "margin": draw.choice([8, 8, 8, 1, 4])}
             try:
-                run_and_check(dqgemm.linear, packed, dtype=encoding.dtype, activation=activation, **case)
+                run_and_check(dqgemm.linear, packed, dtype=encoding.input, activation=activation, **case)
             except AssertionError as error:
                 raise AssertionError(f"{n=} {k=} {act_order=} {activation=} {case}: {error}") from None

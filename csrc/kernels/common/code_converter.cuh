@@ -4,7 +4,7 @@
 // and the zero point together. Scaling comes after it: folding both into one FMA would round the offset.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "common/bits.cuh"
 
 namespace dq {
 
@@ -26,23 +26,16 @@ struct CodeConverter {
     return __hsub2(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b));
   }
 
-  // (word & mask) ^ constant. The compiler would spend two instructions on it.
-  static __device__ uint32_t insert(uint32_t word, uint32_t mask, uint32_t constant) {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(constant));
-    return result;
-  }
-
   // Pair i's zero point, in the low byte of both halves of `constant`.
   __device__ uint32_t zero(int i, uint32_t constant) const {
     return __byte_perm(zeros, constant, i % 2 ? 0x7151 : 0x7050);
   }
 
   __device__ Pair<T> from_int4(uint32_t word, int i) const {
-    if constexpr (!kIsF16<T>) return subtract(insert(word >> 4 * i, 0x000f000f, kBf16Of128), zero(i, kBf16Of128));
+    if constexpr (!kIsF16<T>) return subtract(insert_bits(word >> 4 * i, 0x000f000f, kBf16Of128), zero(i, kBf16Of128));
     // float16's mantissa has room to take the odd nibbles where they lie, which saves two shifts.
-    if (i % 2) return subtract(insert(word >> 4 * (i - 1), 0x00f000f0, kF16Of64), zero(i, 0) * 16 + kF16Of64);
-    return subtract(insert(word >> 4 * i, 0x000f000f, kF16Of1024), zero(i, kF16Of1024));
+    if (i % 2) return subtract(insert_bits(word >> 4 * (i - 1), 0x00f000f0, kF16Of64), zero(i, 0) * 16 + kF16Of64);
+    return subtract(insert_bits(word >> 4 * i, 0x000f000f, kF16Of1024), zero(i, kF16Of1024));
   }
 
   __device__ Pair<T> from_int8(uint32_t word, int i) const {
@@ -53,7 +46,8 @@ struct CodeConverter {
 
   // bfloat16's mantissa takes seven bits. The eighth picks what is subtracted: 128 if it is set, else 256.
   static __device__ Pair<T> bf16_minus_128(uint32_t bytes) {
-    return subtract(insert(bytes, 0x007f007f, kBf16Of128), insert(bytes, 0x00800080, kBf16Of128 | 0x00800080));
+    return subtract(insert_bits(bytes, 0x007f007f, kBf16Of128),
+                    insert_bits(bytes, 0x00800080, kBf16Of128 | 0x00800080));
   }
 };
 

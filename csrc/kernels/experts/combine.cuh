@@ -10,7 +10,7 @@ struct Combine {
   const float* results;  // [pairs][stride]
   const int* places;     // [pairs]: the pair's row of results; null if they were not sorted
   const void* choices;   // [pairs]
-  const void* weights;   // [pairs]
+  const void* weights;   // [pairs]; null if they were applied to the inputs
   void* out;             // [tokens][width]
   ChoiceFormat format;
   int stride, width, top_k;
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_const
     // Each lane looks up one choice for all, so that the loads are in flight together.
     const int count = min(kChoicesAtOnce, p.top_k - first);
     const int pair = blockIdx.x * p.top_k + first + min(lane, count - 1);
-    const int place = p.places ? max(p.places[pair], 0) : pair;
+    const int place = p.places ? p.places[pair] : pair;
     alignas(16) float results[kChoicesAtOnce][4] = {};
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_const
       if (i < count) reinterpret_cast<float4&>(results[i]) = *reinterpret_cast<const float4*>(source);
     }
     const int expert = p.format.expert_of(p.choices, pair);
-    const float weight = load_float(p.weights, p.weight_type, pair);
+    const float weight = p.weights ? load_float(p.weights, p.weight_type, pair) : 1.f;
     const uint32_t chosen = __ballot_sync(~0u, expert >= 0 && lane < count);
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {

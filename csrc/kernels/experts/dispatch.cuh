@@ -2,6 +2,7 @@
 // The host learns nothing of the routing, so a CUDA graph can replay it.
 #pragma once
 
+#include "common/eight.cuh"
 #include "common/warp.cuh"
 #include "gemm/gather.cuh"
 #include "gemm/problem.cuh"
@@ -11,12 +12,14 @@ namespace dq {
 struct Dispatch {
   const uint16_t* x;
   const void* choices;  // [pairs] experts; one out of range is ignored
+  const void* weights;  // [pairs]; if not null, each multiplies its pair's row of x
   uint4* sorted_x;      // [pairs][out_vectors]
-  int* places;          // [pairs]: the pair's row of sorted_x, or -1
+  int* places;          // [pairs]: the pair's row of sorted_x; 0 if it names no expert
   Route* routes;        // [max_routes]
   int64_t x_stride;
   ChoiceFormat format;
   int in_features, out_vectors, pairs, top_k, tile_tokens, max_routes;
+  FloatType x_type, weight_type;
 };
 
 constexpr int kDispatchThreads = 512;
@@ -36,6 +39,26 @@ __device__ inline void copy_row(const uint16_t* from, int length, uint4* to, int
     }
   }
   for (int vector = whole + lane; vector < vectors; vector += 32) to[vector] = load_padded(from, length, vector);
+}
+
+// By one warp: a copy of the row times `factor`, rounded to its own type.
+template <class T>
+__device__ void copy_scaled_row(const uint16_t* from, int length, float factor, uint4* to, int vectors) {
+  for (int vector = threadIdx.x % 32; vector < vectors; vector += 32) {
+    auto values = bit_cast<Eight<T>>(load_padded(from, length, vector));
+#pragma unroll
+    for (auto& pair : values.pairs) pair = narrow<T>(widen(pair).x * factor, widen(pair).y * factor);
+    to[vector] = bit_cast<uint4>(values);
+  }
+}
+
+__device__ inline void copy_pair(const Dispatch& p, int pair, int64_t place) {
+  const uint16_t* from = p.x + pair / p.top_k * p.x_stride;
+  uint4* to = p.sorted_x + place * p.out_vectors;
+  if (!p.weights) return copy_row(from, p.in_features, to, p.out_vectors);
+  const float factor = load_float(p.weights, p.weight_type, pair);
+  if (p.x_type == FloatType::kF16) copy_scaled_row<f16>(from, p.in_features, factor, to, p.out_vectors);
+  else copy_scaled_row<bf16>(from, p.in_features, factor, to, p.out_vectors);
 }
 
 // By one warp: adds each expert's first row to next_rows, and in the first block lists the tiles that have tokens.
@@ -77,11 +100,10 @@ __global__ void __launch_bounds__(kDispatchThreads) dispatch(const __grid_consta
 
   for (int pair = first + threadIdx.x / 32; pair < end; pair += kDispatchThreads / 32) {
     const int expert = p.format.expert_of(p.choices, pair);
-    int64_t place = -1;
-    if (threadIdx.x % 32 == 0) p.places[pair] = place = expert < 0 ? -1 : atomicAdd(next_rows + expert, 1);
+    int place = 0;
+    if (threadIdx.x % 32 == 0) p.places[pair] = place = expert < 0 ? 0 : atomicAdd(next_rows + expert, 1);
     place = __shfl_sync(~0u, place, 0);
-    if (expert >= 0)
-      copy_row(p.x + pair / p.top_k * p.x_stride, p.in_features, p.sorted_x + place * p.out_vectors, p.out_vectors);
+    if (expert >= 0) copy_pair(p, pair, place);
   }
 }
 

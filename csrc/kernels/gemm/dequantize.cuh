@@ -2,13 +2,14 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "gemm/dequantizer.cuh"
+#include "gemm/encoding.cuh"
 
 namespace dq {
 
 struct Dense {
   const char* words;
   const char* records;
+  const int* exponent;
   const int* columns;  // null for the natural order; -1 marks padding
   void* out;
   int out_features, in_features, chunks, records_per_panel;
@@ -17,26 +18,30 @@ struct Dense {
 // A block of four warps takes one chunk of one panel, and turns it through shared memory into whole rows.
 template <class F>
 __global__ void __launch_bounds__(128) dequantize(const __grid_constant__ Dense p) {
-  using T = typename F::T;
+  using T = typename F::Output;
+  using Record = typename F::template Record<Scaling::kSums>;  // its fragments are exact
   __shared__ alignas(4) T tile[kPanelRows][kChunkColumns + 8];
   const int strip = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = blockIdx.x % p.chunks;
   const int64_t panel = blockIdx.x / p.chunks;
   wait_for_previous_kernel();
-  Codes<F> codes;
+  const float2 channels = ChannelScales<F>(p.records, p.records_per_panel, panel, strip).load();
+  typename F::Codes codes;
   codes.load(p.words + int64_t(blockIdx.x) * F::kChunkBytes, strip);
+  Record record;
+  record.start(p.exponent);
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    Dequantizer<F, Scaling::kSums> decoder;
-    const int record = F::record_at(chunk * kChunkColumns + 16 * k);
-    decoder.load(p.records + (panel * p.records_per_panel + record) * F::kRecordBytes, strip);
+    const int index = F::record_at(chunk * kChunkColumns + 16 * k);
+    record.load(p.records + (panel * p.records_per_panel + index) * F::kRecordBytes, strip);
+    const float2 scales = product(Record::kScalesSums ? record.scales() : record.final_factors(), channels);
     uint32_t fragment[4];
-    decoder.fragment(codes, k, fragment);
+    record.fragment(codes, k, fragment);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 centred = widen(bit_cast<Pair<T>>(fragment[i]));
-      const float scale = of_row(decoder.scales(), 2 * i);
+      const float2 exact = widen(bit_cast<Pair<typename F::Mma>>(fragment[i]));
+      const float scale = of_row(scales, 2 * i);
       T& first = tile[strip * 16 + i % 2 * 8 + lane / 4][16 * k + i / 2 * 8 + lane % 4 * 2];
-      reinterpret_cast<Pair<T>&>(first) = narrow<T>(centred.x * scale, centred.y * scale);
+      reinterpret_cast<Pair<T>&>(first) = narrow<T>(exact.x * scale, exact.y * scale);
     }
   }
   __syncthreads();

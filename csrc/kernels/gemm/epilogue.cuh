@@ -1,7 +1,8 @@
 // From float32 sums to the output: bias, activation, gate and residual, then one rounding.
 #pragma once
 
-#include "gemm/dequantizer.cuh"
+#include "common/swizzle.cuh"
+#include "gemm/problem.cuh"
 
 namespace dq {
 
@@ -17,11 +18,12 @@ __device__ inline float normal_cdf(float x) {
   return x > 0 ? 1.f - tail : tail;
 }
 
-__device__ inline float activate(Activation activation, float x) {
+__device__ inline float activate(Activation activation, float x, float silu_slope = 1) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kGelu) return __fmul_rn(x, normal_cdf(x));
+  if (activation == Activation::kRelu2) return x < 0 ? 0.f : __fmul_rn(x, x);
   // (1 + tanh(u)) / 2 is sigmoid(2 u).
-  const float slope = activation == Activation::kSilu ? 1.f : fmaf(x * x, 0.07135481627f, 1.5957691216f);
+  const float slope = activation == Activation::kSilu ? silu_slope : fmaf(x * x, 0.07135481627f, 1.5957691216f);
   return __fmul_rn(x, __fdividef(1.f, 1.f + __expf(-x * slope)));
 }
 
@@ -31,10 +33,25 @@ __device__ inline float finish(Activation activation, bool gated, float value, f
   return __fadd_rn(gated ? __fmul_rn(value, up) : value, residual);
 }
 
+// fminf would turn NaN into the limit.
+__device__ inline float at_most(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
+// With no limits, no offset and a slope of 1, this gives the bits of `finish`.
+__device__ inline float finish_gate(Activation activation, const Gate& gate, float value, float up, float residual) {
+  value = at_most(activate(activation, at_most(value, gate.input_limit), gate.slope), gate.output_limit);
+  up = -at_most(-at_most(up, gate.up_limit), gate.up_limit);
+  up = __fsub_rn(up, 0.f - gate.up_offset);  // adding an offset of 0 would turn -0 into 0
+  return __fadd_rn(__fmul_rn(value, up), residual);
+}
+
 // Of output channel `channel`: its own bias, and for a gated weight that of its up row.
-__device__ inline float2 load_biases(const Problem& p, int channel) {
-  if (!p.bias || channel >= p.width) return {};
-  return {load_float(p.bias, p.bias_type, channel), p.gated ? load_float(p.bias, p.bias_type, p.width + channel) : 0.f};
+__device__ inline float2 load_biases(const Problem& p, int expert, int channel) {
+  if (!p.bias || channel >= p.bias_width) return {};
+  const int own = (expert * p.bias_width << p.gated) + channel;
+  return {load_float(p.bias, p.bias_type, own), p.gated ? load_float(p.bias, p.bias_type, own + p.bias_width) : 0.f};
 }
 
 __device__ inline void add(float4& sum, float4 term) {
@@ -77,7 +94,7 @@ class TileWriter {
     channel_ = work.channel_tile * (tile_rows >> p.gated) + column;
     if (!p.bias) return;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) biases_[i] = load_biases(p, channel_ + i);
+    for (int i = 0; i < 4; ++i) biases_[i] = load_biases(p, work.expert, channel_ + i);
   }
 
   // Writes share `share` of `shares`. sum_at(token, row) gives four rows' sums. Batch tokens are read before any is
@@ -117,14 +134,19 @@ class TileWriter {
   }
 
   __device__ float4 finish_four(float4 sums, float4 ups, float4 residuals) const {
-    const auto with = [&](Activation activation, bool gated) {
+    const auto with = [&](auto finish_one) {
       const auto one = [&](int i, float sum, float up, float residual) {
-        return finish(activation, gated, __fadd_rn(sum, biases_[i].x), __fadd_rn(up, biases_[i].y), residual);
+        return finish_one(__fadd_rn(sum, biases_[i].x), __fadd_rn(up, biases_[i].y), residual);
       };
       return float4{one(0, sums.x, ups.x, residuals.x), one(1, sums.y, ups.y, residuals.y),
                     one(2, sums.z, ups.z, residuals.z), one(3, sums.w, ups.w, residuals.w)};
     };
-    return p_.activation == Activation::kNone ? with(Activation::kNone, false) : with(p_.activation, p_.gated);
+    if (p_.activation == Activation::kNone) {
+      return with([](float sum, float, float residual) { return __fadd_rn(sum, residual); });
+    }
+    return with([&](float sum, float up, float residual) {
+      return finish_gate(p_.activation, p_.gate, sum, p_.gated ? up : 1.f, residual);
+    });
   }
 
   __device__ void store(int token, float4 values) const {

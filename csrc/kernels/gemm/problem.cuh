@@ -1,13 +1,11 @@
 // What a GEMM launch is told, and which part of it a block takes.
 #pragma once
 
+#include "formats/panel.cuh"
 #include "gemm/activation.h"
 #include "gemm/choices.cuh"
 
 namespace dq {
-
-constexpr int kPanelRows = 64;     // output channels that are stored together
-constexpr int kChunkColumns = 64;  // the unit in which K is loaded: one swizzled row of activations
 
 // One tile's worth of the tokens that were sent to an expert. Entries past the last have no tokens.
 struct alignas(16) Route {
@@ -15,7 +13,7 @@ struct alignas(16) Route {
 };
 
 struct Problem {
-  const char* x;
+  const void* x;
   const char* words;
   const char* records;
   const int* exponent;
@@ -32,8 +30,10 @@ struct Problem {
   int panels;     // of one expert
   int chunks, records_per_panel;
   FloatType bias_type;
+  int bias_width;  // of each expert's bias, or of each half if gated; the output may be padded beyond it
   Activation activation;
-  int gated;        // the weight is [gate; up], and the output activation(gate) * up
+  int gated;  // the weight is [gate; up], and the output activation(gate) * up
+  Gate gate;
   int wide_output;  // float32, for a later kernel to finish
 
   ChoiceFormat choices;  // of `routes`; all zero unless they are choices

@@ -11,27 +11,31 @@
 namespace dq {
 
 // Each of WarpsM x WarpsN x WarpsK warps multiplies Strips 16-row strips by Chunks chunks, for its share of the tokens.
-template <class Format, int Tokens, int Strips, int Chunks, int WarpsM, int WarpsN, int WarpsK, Scaling How,
+template <class Encoding, int Tokens, int Strips, int Chunks, int WarpsM, int WarpsN, int WarpsK, Scaling How,
           int Resident, int Stages>
 struct MultistageTile {
-  using F = Format;
+  using F = Encoding;
   static constexpr int kTokens = Tokens, kWarpTokens = Tokens / WarpsM, kRows = WarpsN * Strips * 16;
   static constexpr int kStrips = Strips, kChunks = Chunks, kWarpsM = WarpsM, kWarpsN = WarpsN, kStages = Stages;
   static constexpr int kThreads = 32 * WarpsM * WarpsN * WarpsK, kResident = Resident;
   using Stage = dq::Stage<F, Tokens, kRows / kPanelRows, WarpsK * Chunks>;
   using Partials = dq::Partials<WarpsK, Tokens, kRows>;
-  using Decoder = Dequantizer<F, How>;
+  using Record = typename F::template Record<How>;
 };
 
 // Copies a step's operands, 16 bytes a thread at a time. Whatever lies past an edge becomes zero.
 template <class Tile>
 class StageLoader {
   using F = typename Tile::F;
+  using Input = typename F::Input;
   using Stage = typename Tile::Stage;
 
  public:
   __device__ StageLoader(const Problem& p, const Work& work)
-      : weights(p, work), p_(p), tokens_(work.tokens), x_(p.x + work.first_token * p.x_stride * 2) {}
+      : weights(p, work),
+        p_(p),
+        tokens_(work.tokens),
+        x_(static_cast<const Input*>(p.x) + work.first_token * p.x_stride) {}
 
   __device__ void load(int step, Stage& stage) const {
     weights.for_each_run(step, stage, [](auto& to, const char* from, int bytes) { copy_run(to, from, bytes); });
@@ -41,7 +45,7 @@ class StageLoader {
     for (int i = 0; i < ceil_div(Tile::kTokens, kRowsAtOnce); ++i) {
       const int token = i * kRowsAtOnce + threadIdx.x / kRowVectors;
       if (Tile::kTokens % kRowsAtOnce && token >= Tile::kTokens) break;
-      copy_or_zero(stage.x[vector / 8] + swizzled_offset(token, vector % 8), x_ + (token * p_.x_stride + column) * 2,
+      copy_or_zero(stage.x[vector / 8] + swizzled_offset(token, vector % 8), x_ + (token * p_.x_stride + column),
                    token < tokens_ && column < p_.x_columns);
     }
   }
@@ -62,14 +66,14 @@ class StageLoader {
 
   const Problem& p_;
   const int tokens_;
-  const char* x_;
+  const Input* x_;
 };
 
 // One warp's share of a stage. `k` counts 16-column steps; step k + 1 is fetched while step k is multiplied.
 template <class Tile>
 class WarpMma {
   using F = typename Tile::F;
-  using Decoder = typename Tile::Decoder;
+  using Record = typename Tile::Record;
   static constexpr int kSums = Tile::kWarpTokens / 2;
 
  public:
@@ -81,7 +85,7 @@ class WarpMma {
     first_strip_ = warp / Tile::kWarpsM % Tile::kWarpsN * Tile::kStrips;
     slice_ = warp / (Tile::kWarpsM * Tile::kWarpsN);
 #pragma unroll
-    for (auto& decoder : decoders_) decoder.set_range(p.exponent);
+    for (auto& record : records_) record.start(p.exponent);
   }
 
   __device__ void fetch(const typename Tile::Stage& stage, int k) {
@@ -98,9 +102,9 @@ class WarpMma {
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) {
       if (k % 4 == 0) codes_[i].load(stage.words[panel][chunk], first_strip_ % 4 + i);
-      if (starts_record(k)) decoders_[i].load(stage.records[panel][record], first_strip_ % 4 + i);
-      decoders_[i].fragment(codes_[i], k % 4, fragments.weights[i]);
-      fragments.scales[i] = decoders_[i].scales();
+      if (F::starts_record(16 * k)) records_[i].load(stage.records[panel][record], first_strip_ % 4 + i);
+      records_[i].fragment(codes_[i], k % 4, fragments.weights[i]);
+      fragments.scales[i] = records_[i].scales();
     }
   }
 
@@ -108,26 +112,28 @@ class WarpMma {
     const Fragments& fragments = fragments_[k % 2];
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) {
-      float* target = Decoder::kScalesSums ? group_[i] : sums_[i];
+      float* target = Record::kScalesSums ? group_[i] : sums_[i];
 #pragma unroll
       for (int j = 0; j < kSums; ++j) {
-        if (Decoder::kScalesSums && starts_record(k)) group_[i][j] = 0;
+        if (Record::kScalesSums && F::starts_record(16 * k)) group_[i][j] = 0;
       }
 #pragma unroll
-      for (int j = 0; j < kSums; j += 4) mma<typename F::T>(fragments.weights[i], fragments.x + j / 2, target + j);
+      for (int j = 0; j < kSums; j += 4) mma<typename F::Mma>(fragments.weights[i], fragments.x + j / 2, target + j);
 #pragma unroll
       for (int j = 0; j < kSums; ++j) {
-        if (Decoder::kScalesSums && starts_record((k + 1) % kSteps)) {
+        if (Record::kScalesSums && F::starts_record((k + 1) % kSteps * 16)) {
           sums_[i][j] = fmaf(group_[i][j], of_row(fragments.scales[i], j), sums_[i][j]);
         }
       }
     }
   }
 
-  __device__ void store(typename Tile::Partials& partials) const {
+  __device__ void store(const Problem& p, const Work& work, typename Tile::Partials& partials) const {
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) {
-      partials.store(slice_, first_token_, first_strip_ + i, sums_[i], decoders_[i].final_factors());
+      const auto channels = channel_scales<F, typename Tile::Stage>(p, work, first_strip_ / 4, first_strip_ % 4 + i);
+      const float2 factors = product(records_[i].final_factors(), channels.load());
+      partials.store(slice_, first_token_, first_strip_ + i, sums_[i], factors);
     }
   }
 
@@ -137,11 +143,9 @@ class WarpMma {
     float2 scales[Tile::kStrips];
   };
 
-  static constexpr bool starts_record(int k) { return k == 0 || F::record_at(16 * k) != F::record_at(16 * k - 1); }
-
   int first_token_, first_strip_, slice_;
-  Codes<F> codes_[Tile::kStrips];
-  Decoder decoders_[Tile::kStrips];
+  typename F::Codes codes_[Tile::kStrips];
+  Record records_[Tile::kStrips];
   Fragments fragments_[2];
   float sums_[Tile::kStrips][kSums] = {}, group_[Tile::kStrips][kSums];
 };
@@ -196,10 +200,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) sm80_multista
   WarpMma<Tile> mma(p);
   multiply_tile(p, loader, steps, stages, mma);
 
-  const TileWriter<typename Tile::F::T> writer(p, work, Tile::kRows, Tile::kThreads);
+  const TileWriter<typename Tile::F::Output> writer(p, work, Tile::kRows, Tile::kThreads);
   Partials& partials = *reinterpret_cast<Partials*>(shared);
   __syncthreads();  // the stages become the partial sums
-  mma.store(partials);
+  mma.store(p, work, partials);
   __syncthreads();
   if (p.splits == 1) {
     constexpr int kBatch = write_batch(Tile::kTokens, Tile::kRows, Tile::kThreads);

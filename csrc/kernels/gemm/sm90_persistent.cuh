@@ -17,13 +17,13 @@
 namespace dq {
 
 constexpr int kPair = 2, kBoxTokens = kUnitTokens / kPair;
-constexpr int kAhead = 8;  // steps
+constexpr int kAhead = 8;  // steps by which a narrow piece's prefetch runs ahead of its loads
 
 // Each of two warpgroups multiplies Panels panels. A gated pair of panels gives one panel of output.
-template <class Format, int Tokens, int Panels, Activation Act, bool Gated>
+template <class Encoding, int Tokens, int Panels, Activation Act, bool Gated>
 struct PersistentTile {
   static_assert(Panels % 2 == 0 || !Gated, "a thread needs a channel's gate and up sums");
-  using F = Format;
+  using F = Encoding;
   static constexpr Activation kActivation = Act;
   static constexpr bool kGated = Gated;
   static constexpr int kUnits = Tokens / kUnitTokens, kPanels = Panels, kOutputPanels = Panels >> Gated;
@@ -37,7 +37,7 @@ struct PersistentTile {
 template <class Tile>
 class PersistentBlock {
   using F = typename Tile::F;
-  using T = typename F::T;
+  using T = typename F::Output;
   using Stage = typename Tile::Stage;
   using Outputs = typename Tile::Outputs;
 
@@ -65,7 +65,7 @@ class PersistentBlock {
     cluster_sync_shared();
   }
 
-  // One thread. x_end's box holds just the last tokens; the stage's rows past them are stale, and never stored.
+  // Run by one thread. x_end's box holds just the last tokens; the stage's rows past them are stale, and never stored.
   __device__ void load_stages(const TensorMap& x, const TensorMap& x_end) const {
     auto schedule = make_schedule();
     if (!schedule.done()) {
@@ -107,7 +107,8 @@ class PersistentBlock {
       Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
   }
 
-  // One thread: lends the group's buffer, holding the residual if there is one, and stores what comes back in it.
+  // Run by one thread. It loads any residual into the group's buffer, lets the group write its results there, and
+  // stores them.
   __device__ void move_outputs(int group, const TensorMap& out, const TensorMap& residual) const {
     wait_for_previous_kernel();
     uint32_t phase = 0;
@@ -137,22 +138,30 @@ class PersistentBlock {
   }
 
   __device__ void consume(int group) const {
+    Tile::Mma::prefetch(p_);
     wait_for_previous_kernel();
     typename Tile::Mma mma(p_);
     RingReader<Stage, kPair> ring(stages_, full_, empty_, p_.stages);
     uint32_t phase = 0;
     for (auto schedule = make_schedule(); !schedule.done(); phase ^= 1) {
       const Piece piece = schedule.next();
+      const auto channels = [&](int panel) {
+        return channel_scales<F, Stage>(p_, work_of(piece), group * Tile::kPanels + panel, threadIdx.x / 32 % 4);
+      };
+#pragma unroll
+      for (int i = 0; i < Tile::kPanels; ++i) channels(i).prefetch();
       with_units(piece.units, [&]<int Units>() {
         mma.template run<Units * kUnitTokens>(ring, p_.chunks, Slice{group * Tile::kPanels});
-        float2 biases[Tile::kOutputPanels][2];
+        float2 factors[Tile::kPanels], biases[Tile::kOutputPanels][2];
+#pragma unroll
+        for (int i = 0; i < Tile::kPanels; ++i) factors[i] = product(mma.final_factors(i), channels(i).load());
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kOutputPanels; ++i) {
           const int row = threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
-          biases[i / 2][i % 2] = load_biases(p_, first_channel(piece, group, i / 2) + row);
+          biases[i / 2][i % 2] = load_biases(p_, 0, first_channel(piece, group, i / 2) + row);
         }
         Barrier::wait(writable_ + group, phase);
-        write_outputs<Units>(mma, biases, group);
+        write_outputs<Units>(mma, factors, biases, group);
       });
       cutlass::arch::fence_view_async_shared();
       Barrier::arrive(written_ + group);
@@ -169,8 +178,8 @@ class PersistentBlock {
 
   // The sums are [channel, token]; stmatrix transposes them, 16 channels by 16 tokens at a time.
   template <int Units>
-  __device__ void write_outputs(const typename Tile::Mma& mma, const float2 (&biases)[Tile::kOutputPanels][2],
-                                int group) const {
+  __device__ void write_outputs(const typename Tile::Mma& mma, const float2 (&factors)[Tile::kPanels],
+                                const float2 (&biases)[Tile::kOutputPanels][2], int group) const {
     const int lane = threadIdx.x % 32, strip = threadIdx.x / 32 % 4;
     const int corner = swizzled_offset(lane / 16 * 8 + lane % 8, strip * 2 + lane / 8 % 2);
 #pragma unroll
@@ -185,7 +194,7 @@ class PersistentBlock {
       for (int j = 0; j < 4; ++j) {
         const auto value = [&](int index, float residual) {
           const auto biased = [&](int from, float bias) {
-            return __fadd_rn(__fmul_rn(mma.sums[from][index], of_row(mma.final_factors(from), index)), bias);
+            return __fadd_rn(__fmul_rn(mma.sums[from][index], of_row(factors[from], index)), bias);
           };
           const float2 bias = biases[panel][j % 2];
           return finish(Tile::kActivation, Tile::kGated, biased(own, bias.x), biased(up, bias.y), residual);
@@ -195,7 +204,8 @@ class PersistentBlock {
         pairs[j] = bit_cast<uint32_t>(narrow<T>(value(index, residuals.x), value(index + 1, residuals.y)));
       }
       cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], row);
-      if (Tile::kActivation == Activation::kSilu) __syncwarp();  // or ptxas starts so many at once that it spills
+      if (Tile::kActivation == Activation::kSilu)
+        __syncwarp();  // keeps ptxas from overlapping so many SiLUs that it spills
     }
   }
 

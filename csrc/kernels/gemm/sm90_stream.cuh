@@ -11,9 +11,9 @@
 namespace dq {
 
 // Each of GroupsN x GroupsK warpgroups multiplies Panels panels by Chunks chunks of a stage.
-template <class Format, int Tokens, int Panels, int Chunks, int GroupsN, int GroupsK, Scaling How, int Resident>
+template <class Encoding, int Tokens, int Panels, int Chunks, int GroupsN, int GroupsK, Scaling How, int Resident>
 struct StreamTile {
-  using F = Format;
+  using F = Encoding;
   static constexpr int kTokens = Tokens, kRows = GroupsN * Panels * kPanelRows;
   static constexpr int kPanels = Panels, kChunks = Chunks, kGroupsN = GroupsN;
   static constexpr int kConsumers = 128 * GroupsN * GroupsK, kThreads = kConsumers + 32, kResident = Resident;
@@ -43,7 +43,8 @@ class StreamBlock {
       Barrier::init(full_ + threadIdx.x, 1);
       Barrier::init(empty_ + threadIdx.x, Tile::kConsumers / 32);
     }
-    // Past the end of K the activations are zero, so any codes will do, and any earlier step's scales; NaN will not.
+    // The last stage may be loaded only in part. The activations are zero past the end of K, so stale codes and scales
+    // do no harm there, unless a scale is NaN. A stage that has never been used could hold one, and so is cleared.
     if (Stage::kRecords > 1 && steps_.count <= p_.stages) {
       uint4* records = reinterpret_cast<uint4*>(stages_[steps_.count - 1].records);
 #pragma unroll
@@ -55,12 +56,12 @@ class StreamBlock {
     __syncthreads();
   }
 
-  // For the experts' second GEMM. The first has waited for the routes, so L2 has them; they aim only a prefetch.
+  // For the experts' second GEMM, whose routes are final before it waits, because the first GEMM has waited for them.
   __device__ void prefetch_expert(unsigned tile) const {
     if (const Work work = locate(p_, tile); work.tokens > 0) prefetch({p_, work});
   }
 
-  // By one thread, whose addresses then stay in the uniform registers that bulk copies take them from.
+  // One thread runs this, so that its addresses stay in the uniform registers from which bulk copies take them.
   // Only tile_tokens rows of x are loaded. The rest of a stage is stale, and reaches no sum that is stored.
   __device__ void produce(const Work& work, const TensorMap& x) const {
     const TileWeights<F, Stage> weights(p_, work);
@@ -85,22 +86,31 @@ class StreamBlock {
         cute::SM90_TMA_LOAD_2D::copy(&x, full, kEvictNormal, stage.x[i], column, x_row);
       }
     }
-    admit_next_kernel();  // only now, so that its prefetch fills the gap between the two and delays nothing
+    admit_next_kernel();  // only now, or its prefetch would compete with this kernel's loads
   }
 
   __device__ void consume(const Work& work, int group) const {
-    wait_for_previous_kernel();
     const int group_n = group % Tile::kGroupsN, group_k = group / Tile::kGroupsN;
-    const int panel = group_n * Tile::kPanels, chunk = group_k * Tile::kChunks;
+    const int panel = group_n * Tile::kPanels, chunk = group_k * Tile::kChunks, strip = threadIdx.x / 32 % 4;
+    Tile::Mma::prefetch(p_);
+#pragma unroll
+    for (int i = 0; i < Tile::kPanels; ++i) channel_scales<F, Stage>(p_, work, panel + i, strip).prefetch();
+    wait_for_previous_kernel();
+
     typename Tile::Mma mma(p_);
     RingReader<Stage> ring(stages_, full_, empty_, p_.stages);
     mma.run(ring, steps_.count, Slice{panel, chunk, F::record_at(chunk * kChunkColumns)});
 
-    const TileWriter<typename F::T> writer(p_, work, Tile::kRows, Tile::kConsumers);
+    const TileWriter<typename F::Output> writer(p_, work, Tile::kRows, Tile::kConsumers);
+    float2 factors[Tile::kPanels];
+#pragma unroll
+    for (int i = 0; i < Tile::kPanels; ++i) {
+      factors[i] = product(mma.final_factors(i), channel_scales<F, Stage>(p_, work, panel + i, strip).load());
+    }
     cutlass::arch::NamedBarrier::sync(Tile::kConsumers, 0);  // the stages become the partial sums
 #pragma unroll
     for (int i = 0; i < Tile::kPanels; ++i) {
-      partials_.store(group_k, 0, (panel + i) * 4 + threadIdx.x / 32 % 4, mma.sums[i], mma.final_factors(i));
+      partials_.store(group_k, 0, (panel + i) * 4 + strip, mma.sums[i], factors[i]);
     }
     __syncwarp();
     if (p_.splits > 1) cluster_sync_shared();

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "gemm/format.cuh"
+#include "gemm/problem.cuh"
+#include "gemm/stage.cuh"
 
 namespace dq {
 
@@ -53,5 +54,11 @@ class TileWeights {
   const char* first_word_[Stage::kPanels];
   const char* first_record_[Stage::kPanels];
 };
+
+// For a lane's two rows in strip `strip` of the tile's panel `local`.
+template <class F, class Stage>
+__device__ ChannelScales<F> channel_scales(const Problem& p, const Work& work, int local, int strip) {
+  return {p.records, p.records_per_panel, stored_panel(p, work, Stage::kPanels, local), strip};
+}
 
 }  // namespace dq

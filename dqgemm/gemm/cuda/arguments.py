@@ -10,6 +10,14 @@ class ChoiceFormat(Struct):
     bytes: int
 
 
+class GateFields(Struct):
+    input_limit: float
+    output_limit: float
+    up_limit: float
+    up_offset: float
+    slope: float
+
+
 class Problem(Struct, pointers=PROBLEM_POINTERS):
     x_stride: Int64
     residual_stride: Int64
@@ -21,8 +29,10 @@ class Problem(Struct, pointers=PROBLEM_POINTERS):
     chunks: int
     records_per_panel: int
     bias_type: int
+    bias_width: int
     activation: int
     gated: bool
+    gate: GateFields
     wide_output: bool
     choices: ChoiceFormat
     tile_tokens: int
@@ -57,7 +67,7 @@ class Gather(Struct, pointers=("x", "columns", "out")):
     staged: bool
 
 
-class Dense(Struct, pointers=("words", "records", "columns", "out")):
+class Dense(Struct, pointers=("words", "records", "exponent", "columns", "out")):
     out_features: int
     in_features: int
     chunks: int

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from dqgemm.gemm.activations import ACTIVATIONS, activate
 from dqgemm.gemm.cuda.arguments import Dense, Gather
-from dqgemm.gemm.cuda.launch import Launcher, Operands, bind
 from dqgemm.gemm.cuda.plan import plan
-from dqgemm.gemm.cuda.problem import Gemm
-from dqgemm.gemm.cuda.tiles import Encoding
+from dqgemm.gemm.cuda.problem import Gemm, Operands
+from dqgemm.gemm.cuda.tile import Launcher
 from dqgemm.gemm.cuda.variants import GATHER, dequantize_kernel
 from dqgemm.quant import PackedWeight, WeightFormat, check_packed
-from dqgemm.quant.packed import CHUNK_COLUMNS, PANEL_ROWS
+from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
 from dqgemm.runtime import bind_kernel, ceil_div, current_stream, device_facts, plan_cache, wants_multistage
 
 GATHER_THREADS = 512
@@ -162,7 +161,7 @@ def _prepare(
         gather = _bind_gather(format, tokens, x_stride, index)
         x_columns = x_stride = format.stored_columns
     operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, spread)
-    return Prepared(gather, bind(gemm, chosen, operands, index))
+    return Prepared(gather, chosen.bind(gemm, operands, index))
 
 
 def _bind_gather(format: WeightFormat, tokens: int, x_stride: int, index: int) -> Launcher:
@@ -177,7 +176,7 @@ def _bind_gather(format: WeightFormat, tokens: int, x_stride: int, index: int) -
 def dequantize(packed: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The dense [out_features, in_features] weight, rounded once to float16 or bfloat16."""
     format, index = packed.format, packed.words.get_device()
-    words, records, _ = weight_pointers(packed)
+    pointers = weight_pointers(packed)
     dense = packed.words.new_empty(format.out_features, format.in_features, dtype=dtype)
     chunks = format.stored_columns // CHUNK_COLUMNS
     arguments = Dense(
@@ -186,8 +185,8 @@ def dequantize(packed: PackedWeight, dtype: torch.dtype) -> Tensor:
         chunks=chunks,
         records_per_panel=format.records_per_panel,
     )
-    kernel = dequantize_kernel(Encoding.of(format, dtype))
+    kernel = dequantize_kernel(format.codec, dtype)
     launch = bind_kernel(kernel, index, (format.panels * chunks, 1), DEQUANTIZE_THREADS, arguments)
     columns = 0 if packed.columns is None else packed.columns.data_ptr()
-    launch(current_stream(index), words, records, columns, dense.data_ptr())
+    launch(current_stream(index), *pointers, columns, dense.data_ptr())
     return dense

@@ -2,37 +2,27 @@
 
 import json
 import math
-from collections.abc import Mapping
 from pathlib import Path
 
-from dqgemm.gemm.cuda.problem import Gemm, Plan
-from dqgemm.gemm.cuda.tiles import RESERVED_SHARED, UNIT_TOKENS
-from dqgemm.gemm.cuda.waves import deal_tiles
-from dqgemm.quant.packed import PANEL_ROWS
+from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.tile import RESERVED_SHARED, Constants, GemmPlan
+from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.runtime import Device, ceil_div
 
 CONSTANTS_FILE = Path(__file__).with_name("cost.json")
-CONSTANTS: dict[str, dict[str, float]] = json.loads(CONSTANTS_FILE.read_text())  # for each kernel
-CLUSTERED_SHARE = 0.91  # of the SMs: a cluster lies within one group of them, so those of four strand some
-
-Constants = Mapping[str, float]
+CONSTANTS: dict[str, dict[str, float]] = json.loads(CONSTANTS_FILE.read_bytes())  # for each family
 
 
-def microseconds(gemm: Gemm, plan: Plan, device: Device, constants: Constants | None = None) -> float:
-    model = _persistent if plan.tile.kernel == "persistent" else _tiled
-    return model(gemm, plan, device, constants or CONSTANTS[plan.tile.kernel])
+def microseconds(gemm: Gemm, plan: GemmPlan, device: Device, constants: Constants | None = None) -> float:
+    return plan.tile.microseconds(gemm, plan.splits, plan.stages, device, constants or CONSTANTS[plan.tile.family])
 
 
-def usable_sms(plan: Plan, device: Device) -> float:
-    return device.sm_count * (CLUSTERED_SHARE if plan.tile.kernel == "stream" and plan.splits > 2 else 1)
-
-
-def _slowest(softness: float, *limits: float) -> float:
+def slowest(softness: float, *limits: float) -> float:
     """A soft maximum: limits that nearly bind still get in each other's way."""
     return sum(limit**softness for limit in limits) ** (1 / softness)
 
 
-def _weight_megabytes(gemm: Gemm) -> float:
+def weight_megabytes(gemm: Gemm) -> float:
     return gemm.format.panels * gemm.encoding.panel_bytes(gemm.chunks) / 1e6
 
 
@@ -46,17 +36,18 @@ def _busy_experts_and_tiles(gemm: Gemm, tile_tokens: int) -> tuple[float, float]
     return busy, busy * sum(max(1, math.ceil((mean + z * spread) / tile_tokens)) for z in (-1, 0, 1, 2)) / 4
 
 
-def _tiled(gemm: Gemm, plan: Plan, device: Device, c: Constants) -> float:
+def tiled_microseconds(gemm: Gemm, plan: GemmPlan, device: Device, c: Constants) -> float:
+    """For the families that give each tile blocks of its own."""
     tile, splits, stages = plan
-    encoding, tokens = gemm.encoding, gemm.tile_tokens(tile)
+    encoding, tokens = gemm.encoding, tile.most_tokens(gemm)
     experts, token_tiles = _busy_experts_and_tiles(gemm, tile.tokens)
-    blocks = gemm.channel_tiles(tile) * token_tiles * splits
-    steps, step_bytes = ceil_div(gemm.steps(tile), splits), tile.weight_bytes(encoding)
+    blocks = tile.channel_tiles(gemm) * token_tiles * splits
+    steps, step_bytes = ceil_div(tile.steps(gemm), splits), tile.weight_bytes(encoding)
     chunks = steps * tile.chunks * tile.rows // PANEL_ROWS  # of one panel each, in a block
 
     # How the blocks fall on the SMs. One with room to spare may be dealt more than its share, while others idle.
-    clustered = tile.kernel == "stream" and splits > 2
-    share = blocks / usable_sms(plan, device)
+    usable_sms = tile.usable_sms(splits, device)
+    clustered, share = usable_sms < device.sm_count, blocks / usable_sms
     room = device.shared_per_sm // (tile.shared_bytes(encoding, gemm.gated, stages) + RESERVED_SHARED)
     per_sm, resident = math.ceil(share), min(room, tile.resident)
     waves = ceil_div(per_sm, resident)
@@ -64,21 +55,21 @@ def _tiled(gemm: Gemm, plan: Plan, device: Device, c: Constants) -> float:
     load = per_sm + crowding - (per_sm > 1) * (per_sm - share) * c["evening"] / (1 + c["evening"])
 
     # What a chunk costs an SM whose teams keep it busy, and how long one team takes over it.
-    scaled = not tile.scale_sums and encoding.record_span > 0
+    scaled = not tile.scale_sums and encoding.codec.record_span > 0
     per_step = 1 / (tile.team_rows * tile.team_chunks)
-    issue = c["dequantize"] + c["scale"] * scaled + c["int8"] * (encoding.bits == 8) + c["step"] * per_step
+    issue = c["dequantize"] + c["scale"] * scaled + c["int8"] * (encoding.codec.bits == 8) + c["step"] * per_step
     issue += tile.tokens * (c["multiply"] + c["read_x"] / tile.team_rows)
     delay = c["team"] + c["team_scale"] * scaled + c["team_step"] * per_step + c["team_token"] * tile.tokens
-    compute = _slowest(c["overlap"], load * chunks * issue, waves * chunks / tile.teams * delay)
+    compute = slowest(c["overlap"], load * chunks * issue, waves * chunks / tile.teams * delay)
 
     # Memory does best with long runs, with no more requests waiting than keep it busy, and with full waves.
     in_flight = min(per_sm, resident) * stages * step_bytes / 1e6
     idle = (waves > 1) * (1 - share / (waves * resident))
-    losses = c["queueing"] * in_flight + c["short_runs"] / (tile.chunks * encoding.bits) + c["last_wave"] * idle
+    losses = c["queueing"] * in_flight + c["short_runs"] / (tile.chunks * encoding.codec.bits) + c["last_wave"] * idle
     block_megabytes = steps * (step_bytes + c["x_share"] * tile.chunks * tokens) / 1e6
-    loading = _slowest(
+    loading = slowest(
         c["softness"],
-        experts * _weight_megabytes(gemm) * c["memory"] * (1 + losses),
+        experts * weight_megabytes(gemm) * c["memory"] * (1 + losses),
         blocks * steps * (step_bytes + c["x_l2"] * tile.chunks * tokens) / 1e6 * c["l2"],
         load * block_megabytes * c["sm_memory"],
         waves * steps / max(stages - 1, 1) * c["latency"],
@@ -89,19 +80,4 @@ def _tiled(gemm: Gemm, plan: Plan, device: Device, c: Constants) -> float:
     exchange = (splits > 1) * (c["split"] + c["split_each"] * splits + c["split_sums"] * tile.rows * tokens * per_sm)
     in_the_way = c["alone"] * (resident <= per_sm) + c["full"] * (room <= per_sm)  # of the next kernel's blocks
     start = c["launch"] + in_the_way + c["deep"] * in_flight
-    return start + _slowest(c["hiding"], compute, loading) + waves * ends + exchange
-
-
-def _persistent(gemm: Gemm, plan: Plan, device: Device, c: Constants) -> float:
-    tile = plan.tile
-    (deal, shares), panels = deal_tiles(gemm, tile, device.sm_count), tile.rows // PANEL_ROWS
-    tile_units = tile.tokens // UNIT_TOKENS
-
-    def piece(units: int) -> float:
-        compute = panels * (c["dequantize"] + c["int8"] * (gemm.format.bits == 8) + c["multiply"] * units)
-        ends = c["piece"] + c["store"] * panels * units
-        return gemm.chunks * _slowest(c["softness"], compute, c["latency"] / plan.stages) + ends
-
-    tail = max(sum(map(piece, pieces)) for pieces in shares)
-    whole = deal.whole_tiles // deal.workers * piece(tile_units)
-    return c["launch"] + _slowest(c["softness"], _weight_megabytes(gemm) * c["memory"], whole + tail)
+    return start + slowest(c["hiding"], compute, loading) + waves * ends + exchange

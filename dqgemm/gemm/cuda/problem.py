@@ -1,17 +1,47 @@
-"""A GEMM on the GPU, as far as planning cares, and a plan for it."""
+"""A GEMM on the GPU: the types that its kernel is built for, the shape that it is planned for, and its operands."""
 
 from typing import NamedTuple
 
 import torch
 
-from dqgemm.gemm.activations import ACTIVATIONS
-from dqgemm.gemm.cuda.tiles import PAIR, Encoding, Tile
+from dqgemm.gemm.activations import PLAIN_GATE, Gate, is_gated
 from dqgemm.quant import WeightFormat
-from dqgemm.quant.packed import CHUNK_COLUMNS
+from dqgemm.quant.formats import Codec
+from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
 from dqgemm.runtime import ceil_div
+from dqgemm.runtime.names import TYPES, instance
+
+
+class Encoding(NamedTuple):
+    """The part of a GEMM's formats that its kernel is compiled for."""
+
+    input: torch.dtype  # the activations in memory
+    mma: torch.dtype  # both operands of the tensor core
+    output: torch.dtype
+    codec: Codec
+
+    @classmethod
+    def of(cls, codec: Codec, dtype: torch.dtype) -> "Encoding":
+        return cls(dtype, dtype, dtype, codec)
+
+    @property
+    def cpp_type(self) -> str:
+        weights = self.codec.cpp_type(TYPES[self.codec.scale_dtype])
+        return instance("Encoding", TYPES[self.input], TYPES[self.mma], TYPES[self.output], weights)
+
+    def records_in(self, chunks: int) -> int:
+        span = self.codec.record_span
+        return ceil_div(chunks * CHUNK_COLUMNS, span) if span else 1
+
+    def panel_bytes(self, chunks: int) -> int:
+        """Of codes and records, for so many chunks of one panel."""
+        codes = PANEL_ROWS * chunks * CHUNK_COLUMNS * self.codec.bits // 8
+        return codes + self.records_in(chunks) * self.codec.record_bytes
 
 
 class Gemm(NamedTuple):
+    """All that a plan depends on, besides the device."""
+
     format: WeightFormat  # of one expert, if there are several
     dtype: torch.dtype
     tokens: int  # summed over the experts
@@ -21,11 +51,11 @@ class Gemm(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding.of(self.format, self.dtype)
+        return Encoding.of(self.format.codec, self.dtype)
 
     @property
     def gated(self) -> bool:
-        return self.activation is not None and ACTIVATIONS[self.activation].gated
+        return is_gated(self.activation)
 
     @property
     def width(self) -> int:
@@ -35,31 +65,18 @@ class Gemm(NamedTuple):
     def chunks(self) -> int:
         return self.format.stored_columns // CHUNK_COLUMNS
 
-    def steps(self, tile: Tile) -> int:
-        return ceil_div(self.chunks, tile.chunks)
 
-    def channel_tiles(self, tile: Tile) -> int:
-        """For the persistent kernel, a cluster's two tiles count as one."""
-        return ceil_div(self.format.out_features, tile.rows * (PAIR if tile.kernel == "persistent" else 1))
+class Operands(NamedTuple):
+    """What a launch needs to know and a plan does not. Strides are in elements."""
 
-    def token_tiles(self, tile: Tile) -> int:
-        """With experts, the most that any routing can need: each one's last tile may hold a single token."""
-        busy = min(max(self.experts, 1), self.tokens)
-        return busy + (self.tokens - busy) // tile.tokens
-
-    def tile_tokens(self, tile: Tile) -> int:
-        """The most that a tile is given. A dense layer's are shared out evenly, so that no load runs far past x."""
-        return min(tile.tokens, self.tokens) if self.experts else ceil_div(self.tokens, self.token_tiles(tile))
-
-
-class Plan(NamedTuple):
-    tile: Tile
-    splits: int  # blocks that share a tile's K
-    stages: int
-
-    @property
-    def summation_order(self) -> tuple[int, ...]:
-        """Plans of one kernel family that agree in this give the same bits."""
-        tile = self.tile
-        undivided = tile.teams_k == 1 and self.splits == 1 and not tile.scale_sums
-        return () if undivided else (tile.scale_sums, tile.team_chunks, tile.teams_k, self.splits)
+    x_columns: int
+    x_stride: int  # 0 if every tile reads the one row
+    residual_stride: int
+    out_stride: int
+    bias_dtype: torch.dtype = torch.float32
+    wide_output: bool = False
+    spread: bool = False  # the kernel before is another of ours, and leaves some SMs empty long before others
+    choice_bytes: int = 0  # if set, the routes are a router's choices: indices of this size, each a tile of one row
+    has_routes_early: bool = False  # they are final before the kernel starts, so it may prefetch its experts
+    bias_width: int | None = None  # if it is less than the output's, which an expert's padding widens
+    gate: Gate = PLAIN_GATE

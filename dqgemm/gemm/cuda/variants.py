@@ -1,54 +1,52 @@
-"""The C++ names of the GEMM's kernels, and the list of all that a planner can ask for."""
+"""Lists the kernels that layers can need, so that they can be compiled before they are."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from dqgemm.gemm.activations import ACTIVATIONS, is_gated, kernel_function
-from dqgemm.gemm.cuda.arguments import Dense, Gather, PersistentProblem, Problem
-from dqgemm.gemm.cuda.plan import stage_counts, tiles_for
-from dqgemm.gemm.cuda.tiles import Encoding, Tile
-from dqgemm.quant import empty_packed
-from dqgemm.quant.packed import PANEL_ROWS
-from dqgemm.runtime import Kernel, typical_device
-from dqgemm.runtime.names import TYPES, instance
+from dqgemm.gemm.activations import ACTIVATIONS, is_gated
+from dqgemm.gemm.cuda.arguments import Dense, Gather
+from dqgemm.gemm.cuda.plan import plan, tiles_for
+from dqgemm.gemm.cuda.problem import Encoding, Gemm
+from dqgemm.quant import WeightFormat, empty_packed
+from dqgemm.quant.formats import Codec, codec_class
+from dqgemm.quant.layout import PANEL_ROWS
+from dqgemm.runtime import Device, Kernel, typical_device
+from dqgemm.runtime.names import instance
 
 GATHER = Kernel("gemm/gather.cuh", "dq::gather", Gather)
+LIKELY_TOKENS = (8, 16, 32, 64, 128, 256, 512, 2048)
 
 
-def _format(encoding: Encoding) -> str:
-    dtype, bits, scale_dtype, has_zeros, span = encoding
-    return instance("Format", TYPES[dtype], bits, TYPES[scale_dtype], has_zeros, span)
+def dequantize_kernel(codec: Codec, dtype: torch.dtype) -> Kernel:
+    """It decodes in bfloat16 whatever it writes, because only that type has the range for every format's scales."""
+    encoding = Encoding(torch.bfloat16, torch.bfloat16, dtype, codec)
+    return Kernel("gemm/dequantize.cuh", instance("dequantize", encoding.cpp_type), Dense, (codec.header,))
 
 
-def gemm_kernel(tile: Tile, encoding: Encoding, stages: int, activation: str | None) -> Kernel:
-    """Only the multistage kernel has its depth compiled in, and only the persistent one its activation."""
-    gated = is_gated(activation)
-    scaling = "dq::Scaling::kSums" if tile.scale_sums else "dq::Scaling::kWeights"
-    start = (_format(encoding), tile.tokens)
-    panels, teams = tile.team_rows // PANEL_ROWS, (tile.teams_n, tile.teams_k)
-    if tile.kernel == "multistage":
-        name, warp = "sm80_multistage", (tile.team_rows // 16, tile.team_chunks)
-        shape = instance("MultistageTile", *start, *warp, tile.teams_m, *teams, scaling, tile.resident, stages)
-    elif tile.kernel == "stream":
-        name = "sm90_stream"
-        shape = instance("StreamTile", *start, panels, tile.team_chunks, *teams, scaling, tile.resident)
-    else:
-        name = "sm90_persistent"
-        shape = instance("PersistentTile", *start, panels, f"dq::Activation({kernel_function(activation)})", gated)
-    sizes = instance("Sizes", tile.stage_bytes(encoding), tile.epilogue_bytes(gated))
-    return Kernel(
-        f"gemm/{name}.cuh", instance(name, shape, sizes), PersistentProblem if tile.kernel == "persistent" else Problem
-    )
+def layer_kernels(
+    format: WeightFormat,
+    dtype: torch.dtype,
+    device: Device,
+    activations: Sequence[str | None] = (None,),
+    multistage: bool = False,
+) -> list[Kernel]:
+    """All that any call of this layer can need, the likeliest first."""
+    likely = [Gemm(format, dtype, tokens, activation) for tokens in LIKELY_TOKENS for activation in activations]
+    planned = [plan(gemm, device, multistage).kernel(gemm) for gemm in likely]
+    return list(dict.fromkeys(planned + codec_kernels(format.codec, dtype, device, activations, multistage)))
 
 
-def reduce_kernel(tile: Tile, dtype: torch.dtype) -> Kernel:
-    return Kernel("gemm/reduce.cuh", instance("reduce", TYPES[dtype], tile.tokens, tile.rows), Problem)
-
-
-def dequantize_kernel(encoding: Encoding) -> Kernel:
-    return Kernel("gemm/dequantize.cuh", instance("dequantize", _format(encoding)), Dense)
+def codec_kernels(
+    codec: Codec, dtype: torch.dtype, device: Device, activations: Iterable[str | None], multistage: bool = False
+) -> list[Kernel]:
+    """All that layers of any shape can need. A gate that no tile can apply follows a GEMM without an activation."""
+    encoding, found = Encoding.of(codec, dtype), []
+    for activation, tile in itertools.product((None, *activations), tiles_for(encoding, device, multistage)):
+        if tile.can_gate or not is_gated(activation):
+            found += tile.kernels(encoding, device, activation)
+    return list(dict.fromkeys([*found, GATHER, dequantize_kernel(codec, dtype)]))
 
 
 def kernels(
@@ -58,17 +56,17 @@ def kernels(
     group_sizes: Sequence[int],
     symmetric: Sequence[bool],
     scale_dtypes: Sequence[torch.dtype],
+    weight_types: Sequence[str] = ("int",),
 ) -> list[Kernel]:
-    """All that layers of these formats can need, for activations of `dtypes`."""
-    device, found = typical_device(arch), [GATHER]
-    formats = itertools.product(dtypes, scale_dtypes, bits, group_sizes, symmetric)
-    for dtype, scale_dtype, width, size, centred in formats:
-        encoding = Encoding.of(empty_packed(PANEL_ROWS, 1024, width, size, centred, scale_dtype, "meta").format, dtype)
-        found.append(dequantize_kernel(encoding))
-        for tile in tiles_for(encoding, device, multistage=False):
-            stages = stage_counts(tile, encoding, False, device)[0]
-            usable = (name for name, kind in ACTIVATIONS.items() if tile.team_rows == 128 or not kind.gated)
-            found += (gemm_kernel(tile, encoding, stages, activation) for activation in (None, *usable))
-            if tile.kernel == "multistage":
-                found.append(reduce_kernel(tile, dtype))
+    """All that layers of these formats can need, for activations of `dtypes`. A type ignores the options it lacks."""
+    codecs = []
+    for weight_type, width, size, centred, scale_dtype in itertools.product(
+        weight_types, bits, group_sizes, symmetric, scale_dtypes
+    ):
+        kind = codec_class(weight_type)
+        scheme = (width if len(kind.widths) > 1 else kind.widths[0], kind.fixed_group_size or size)
+        packed = empty_packed(PANEL_ROWS, 1024, *scheme, centred, scale_dtype, "meta", weight_type=weight_type)
+        codecs.append(packed.format.codec)
+    device, pairs = typical_device(arch), itertools.product(dtypes, dict.fromkeys(codecs))
+    found = (kernel for dtype, codec in pairs for kernel in codec_kernels(codec, dtype, device, ACTIVATIONS))
     return list(dict.fromkeys(found))

@@ -3,24 +3,20 @@
 import functools
 
 from dqgemm.gemm.cuda.arguments import Waves
-from dqgemm.gemm.cuda.problem import Gemm
-from dqgemm.gemm.cuda.tiles import PAIR, UNIT_TOKENS, Tile
 from dqgemm.runtime import ceil_div
 
-NARROWEST = 2.2  # units' worth of time that a piece takes at least, since it dequantizes and loads as a wide one does
+# A narrow piece loads and dequantizes as much as a wide one, so it takes at least the time of this many units.
+NARROWEST = 2.2
 
 Pieces = tuple[int, ...]  # their widths, in units
 
 
-def deal_tiles(gemm: Gemm, tile: Tile, sm_count: int) -> tuple[Waves, set[Pieces]]:
-    """The deal, and the different shares of the tail that clusters get in it."""
-    units = ceil_div(gemm.tokens, UNIT_TOKENS)
-    return _deal(sm_count // PAIR, tile.tokens // UNIT_TOKENS, gemm.channel_tiles(tile), units)
-
-
 @functools.lru_cache(maxsize=4096)
-def _deal(clusters: int, tile_units: int, channel_tiles: int, units: int) -> tuple[Waves, set[Pieces]]:
-    """Equal shares straddle tiles and fall into slow slivers, so the two kinds of tile may be shared out apart."""
+def deal(clusters: int, tile_units: int, channel_tiles: int, units: int) -> tuple[Waves, set[Pieces]]:
+    """The deal whose slowest cluster ends first, and the different shares of the last wave that clusters get in it.
+
+    Equal shares can straddle tiles and fall into slow slivers, so full and ragged tiles may also be dealt out apart.
+    """
     token_tiles, ragged_units = divmod(units, tile_units)
     whole_waves, left_over = divmod(token_tiles * channel_tiles, clusters)
     full, ragged = [tile_units] * left_over, [ragged_units] * channel_tiles

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from dqgemm.checkpoints import CheckpointError, blame
 from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import Shape
+from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.integrations.vllm.inbox import Inbox, announce
 from dqgemm.integrations.vllm.inventory import Inventory
@@ -32,7 +33,8 @@ class StackedExperts(PackedModule):
         self._set_packed("down_", down)
 
     def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        return run_experts(x, self._get_packed("gate_up_"), self._get_packed("down_"), index, weights, self.activation)
+        mixture = Mixture(self._get_packed("gate_up_"), self._get_packed("down_"), self.activation)
+        return run_experts(x, mixture, index, weights)
 
 
 class DqgemmExpertsMethod(FusedMoEMethodBase):
