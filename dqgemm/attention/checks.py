@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dqgemm.attention.call import Rotary, Scores, Store
 from dqgemm.attention.quantized import QuantizedKV
-from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
+from dqgemm.quant.layout import FLOAT_DTYPES, HALF_DTYPES
 
 ShapePattern = tuple[int | str, ...]  # a name stands for any size
 

@@ -22,7 +22,7 @@ from dqgemm.attention.checks import (
 )
 from dqgemm.attention.dispatch import attend, merge
 from dqgemm.attention.quantized import QuantizedKV
-from dqgemm.quant.quantized import FLOAT_DTYPES
+from dqgemm.quant.layout import FLOAT_DTYPES
 
 
 def flash_attn_with_kvcache(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dqgemm.quant.quantized import check_scheme
+from dqgemm.quant.formats import check_scheme
 
 
 def add_model_options(add: Callable[..., Any]) -> None:

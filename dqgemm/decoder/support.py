@@ -11,7 +11,7 @@ from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.kernels import VECTOR, WIDEST
 from dqgemm.experts.router import MOST_CHOICES
 from dqgemm.nn import QuantExperts, QuantLinear
-from dqgemm.quant.quantized import FLOAT_DTYPES, HALF_DTYPES
+from dqgemm.quant.layout import FLOAT_DTYPES, HALF_DTYPES
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
 

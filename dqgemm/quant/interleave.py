@@ -8,8 +8,6 @@ Each order is a permutation of these axes, outermost first:
 Lane 4 r + q holds the pair in register 2 u + h of a step's fragment.
 """
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
@@ -17,13 +15,6 @@ from dqgemm.quant.layout import PANEL_ROWS
 
 MATRIX_AXES = "pshrctuqe"
 WORD_AXES = {4: "pcsrqteuh", 8: "pcsrqtueh"}  # in int4, h selects the nibble of a byte
-
-
-class RecordFormat(Protocol):
-    @property
-    def scale_dtype(self) -> torch.dtype: ...
-    @property
-    def has_zeros(self) -> bool: ...
 
 
 def interleave_codes(codes: Tensor, bits: int) -> Tensor:
@@ -53,15 +44,15 @@ def interleave_records(scales: Tensor, zeros: Tensor | None) -> Tensor:
     return torch.cat([table.view(torch.uint8) for table in ordered], dim=2)
 
 
-def deinterleave_records(records: Tensor, format: RecordFormat) -> tuple[Tensor, Tensor | None]:
+def deinterleave_records(records: Tensor, scale_dtype: torch.dtype, has_zeros: bool) -> tuple[Tensor, Tensor | None]:
     """The inverse of `interleave_records`."""
 
     def table(ordered: Tensor) -> Tensor:
         return permuted(ordered.unflatten(2, (4, 8, 2)), "pisrh", "pshri").flatten(0, 3)
 
-    scale_bytes = PANEL_ROWS * format.scale_dtype.itemsize
-    scales = table(records[..., :scale_bytes].view(format.scale_dtype))
-    return scales, table(records[..., scale_bytes:]) if format.has_zeros else None
+    scale_bytes = PANEL_ROWS * scale_dtype.itemsize
+    scales = table(records[..., :scale_bytes].view(scale_dtype))
+    return scales, table(records[..., scale_bytes:]) if has_zeros else None
 
 
 def permuted(tensor: Tensor, source: str, target: str) -> Tensor:

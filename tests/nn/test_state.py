@@ -13,7 +13,7 @@ from torch.func import functional_call
 
 from dqgemm import QuantExperts, QuantizedWeight, QuantLinear, prepack, unpack
 from dqgemm.quant.header import packed_state
-from dqgemm.quant.packed import LAYOUT_VERSION
+from dqgemm.quant.layout import LAYOUT_VERSION
 from tests.layers import BF16, IN, OUT, assert_same_state, randn, random_layer, snapshot
 
 

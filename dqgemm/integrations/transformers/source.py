@@ -19,7 +19,7 @@ from dqgemm.checkpoints import Checkpoint, CheckpointError, Folder, blame
 from dqgemm.checkpoints.config import as_utf8, read_json, sections
 from dqgemm.checkpoints.file_names import VOCABULARIES
 from dqgemm.checkpoints.formats import read_config
-from dqgemm.quant.quantized import SCALE_DTYPES
+from dqgemm.quant.layout import SCALE_DTYPES
 
 # Keys by which a config could make transformers fetch and run kernels, or read other files.
 _NOT_DATA = ("attn_implementation", "experts_implementation", "configuration_files", "transformers_weights")

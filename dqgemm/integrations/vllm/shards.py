@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, slice_columns
-from dqgemm.quant.quantized import group_count
+from dqgemm.quant.groups import group_count
 
 SMALLEST_GROUP = 32
 

@@ -100,7 +100,7 @@ class Codec(ABC):
         return interleave_records(scales.groups, scales.zeros)
 
     def unpack_records(self, records: Tensor) -> Scales:
-        return Scales(*deinterleave_records(records, self))
+        return Scales(*deinterleave_records(records, self.scale_dtype, self.has_zeros))
 
 
 def narrowed(name: str, values: Tensor, limit: int, dtype: torch.dtype) -> Tensor:
