@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 
 from dqgemm.quant import blocks, check_packed, dequantize, prepack, quantize, unpack
-from tests.quant.weights import assert_same_packing, exact_values, random_weight, weight_arguments
+from tests.quant.weights import assert_same_packing, exact_values, moved, random_weight, weight_arguments
 
 
 def read_as_documented(packed):
@@ -55,8 +55,7 @@ def test_the_layout_is_as_documented(arguments):
 @given(weight_arguments())
 def test_the_gpu_packs_the_same_bits(arguments):
     weight = random_weight(**arguments)
-    on_gpu = replace(weight, **{name: value.cuda() for name, value in vars(weight).items() if torch.is_tensor(value)})
-    assert_same_packing(prepack(on_gpu), prepack(weight))
+    assert_same_packing(prepack(moved(weight, "cuda")), prepack(weight))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Random quantized weights of every format, and their values by the definition."""
 
 import math
+from dataclasses import replace
 
 import torch
 from hypothesis import strategies as st
@@ -8,6 +9,18 @@ from hypothesis import strategies as st
 from dqgemm.quant import QuantizedWeight
 
 FLOAT_SCHEMES = {"fp8": (8, 128), "mxfp4": (4, 32), "nvfp4": (4, 16)}  # bits, and the usual group size
+
+
+def minifloat_values(exponent_bits, mantissa_bits):
+    """The value of each code, by the definition of a float with a sign and subnormals, but no infinity."""
+    bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
+    sizes = [((e > 0) + m / steps) * 2.0 ** (max(e, 1) - bias) for e in range(2**exponent_bits) for m in range(steps)]
+    return torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float64)
+
+
+E2M1, E4M3 = minifloat_values(2, 1), minifloat_values(4, 3)
+E4M3[127::128] = math.nan
+CODE_VALUES = {"fp8": E4M3, "mxfp4": E2M1, "nvfp4": E2M1}
 
 
 def random_weight(rows, columns, bits=4, group_size=32, *, zeros=True, dtype=torch.float16, g_idx=None, device="cpu"):
@@ -54,6 +67,26 @@ def weight_arguments(draw):
     }
 
 
+@st.composite
+def float_weight_arguments(draw):
+    """Keyword arguments of `random_float_weight`."""
+    weight_type, columns = draw(st.sampled_from(list(FLOAT_SCHEMES))), draw(st.integers(1, 400))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    uneven = torch.randint(draw(st.integers(1, 12)), (columns,), generator=generator)
+    return {
+        "weight_type": weight_type,
+        "rows": draw(st.integers(1, 200)),
+        "columns": columns,
+        "group_size": draw(st.sampled_from([-1, 32, 64, 96, 128, 256])) if weight_type == "fp8" else None,
+        "dtype": draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32])),
+        "g_idx": draw(st.sampled_from([None, None, None, uneven])),
+    }
+
+
+def moved(weight, device):
+    return replace(weight, **{name: value.to(device) for name, value in vars(weight).items() if torch.is_tensor(value)})
+
+
 def groups_of(weight):
     columns = weight.codes.shape[1]
     if weight.g_idx is not None:
@@ -61,7 +94,17 @@ def groups_of(weight):
     return [0 if weight.group_size == -1 else column // weight.group_size for column in range(columns)]
 
 
+def exact_steps(weight):
+    """What each code's value is multiplied by."""
+    steps = weight.scales[:, groups_of(weight)].double()
+    return steps if weight.global_scales is None else steps * weight.global_scales[:, None]
+
+
 def exact_values(weight):
+    if weight.weight_type != "int":
+        values = CODE_VALUES[weight.weight_type].to(weight.codes.device)[weight.codes.long()]
+        values *= weight.scales[:, groups_of(weight)].double()
+        return values if weight.global_scales is None else values * weight.global_scales[:, None]
     zeros = 2 ** (weight.bits - 1) if weight.zeros is None else weight.zeros[:, groups_of(weight)].double()
     return (weight.codes.double() - zeros) * weight.scales[:, groups_of(weight)].double()
 

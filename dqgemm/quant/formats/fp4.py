@@ -23,7 +23,7 @@ from dqgemm.quant.formats.minifloat import (
 )
 from dqgemm.quant.groups import divided, in_steps
 from dqgemm.quant.interleave import permuted
-from dqgemm.quant.layout import PANEL_ROWS
+from dqgemm.quant.layout import PANEL_ROWS, SCALE_DTYPES
 
 # Where the bits of a word's nibbles 0 to 3 go, lowest first; nibbles 4 to 7 go 16 bits further round the word. With
 # them there, nine instructions turn a word into four pairs of bfloat16 (csrc/kernels/formats/fp4.cuh).
@@ -57,6 +57,10 @@ class Fp4(Codec):
         """They may be of the format's own type, its bytes, or wider floats that it holds exactly."""
         if scales.dtype in (cls.scale_type, torch.uint8):
             scales = cls.scale_values(scales.detach().view(torch.uint8))
+        elif scales.dtype not in SCALE_DTYPES:
+            raise TypeError(
+                f"{cls.name} scales must be {cls.scale_type}, its bytes or wider floats, not {scales.dtype}"
+            )
         scales = super().checked_scales(scales)
         narrow = scales.bfloat16()
         if not scales.is_meta and ((scales < 0) | (cls.scale_values(cls.scale_bytes(narrow)) != scales)).any():
@@ -94,9 +98,8 @@ class Mxfp4(Fp4):
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
         """A group's largest magnitude becomes 3.5 to 7 steps. Clipping those past 6 errs less than a coarser scale."""
         magnitudes = group_magnitudes(weight, group_size).float()
-        rounded_up = (
-            magnitudes.view(torch.int32) + (1 << 21) >> 23
-        )  # the exponent field, plus 1 from a mantissa of 1.75
+        # This is the exponent field, plus 1 where the mantissa is 1.75 or more.
+        rounded_up = (magnitudes.view(torch.int32) + (1 << 21)) >> 23
         scales = cls.scale_values((rounded_up - 2).clamp(0, 252).to(torch.uint8))
         return nearest_codes(weight, scales, group_size, encode_e2m1, decode_e2m1), Scales(scales)
 

@@ -34,6 +34,8 @@ class Fp8(Codec):
     @classmethod
     def checked_codes(cls, codes: Tensor, bits: int) -> Tensor:
         """They may be float8_e4m3fn values, or their bytes."""
+        if codes.is_floating_point() and codes.dtype != E4M3:
+            raise TypeError(f"fp8 codes must be {E4M3} or their bytes, not {codes.dtype}")
         codes = super().checked_codes(codes.detach().view(torch.uint8) if codes.dtype == E4M3 else codes, bits)
         _refuse_nan(codes)
         return codes

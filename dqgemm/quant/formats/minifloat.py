@@ -10,7 +10,7 @@ from dqgemm.quant.groups import group_count, group_ranges, group_width, grouped,
 
 E4M3, LARGEST_E4M3, LARGEST_E2M1 = torch.float8_e4m3fn, 448.0, 6.0
 
-Encode = Callable[[Tensor], Tensor]  # from values to the nearest codes; of two that are as near, the even one
+Encode = Callable[[Tensor], Tensor]  # from float32 to the nearest codes; of two that are as near, the even one
 Decode = Callable[[Tensor], Tensor]
 
 
@@ -51,7 +51,7 @@ def nearest_codes(weight: Tensor, scales: Tensor, group_size: int, encode: Encod
         groups, steps = grouped(weight[rows], group_width(in_features, group_size)), scales[rows, :, None].float()
         nearest = encode(in_steps(groups, steps))
         if float(steps.amax()) * LARGEST_E4M3 > largest_value(weight.dtype):
-            overflows = decode(nearest).abs().double() * scales[rows, :, None] > largest_value(weight.dtype)
-            nearest -= overflows.to(torch.uint8)
+            values = (decode(nearest).double() * scales[rows, :, None]).float()
+            nearest -= values.to(weight.dtype).isinf().to(torch.uint8)
         codes[rows] = nearest.flatten(1)[:, :in_features]
     return codes
