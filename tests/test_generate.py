@@ -92,7 +92,9 @@ def test_a_prompt_must_fit_the_model(prompt, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("option", ["--bits=3", "--group-size=48", "--max-new-tokens=0", "--device=cuda:99"])
+@pytest.mark.parametrize(
+    "option", ["--bits=3", "--weight-type=fp6", "--group-size=48", "--max-new-tokens=0", "--device=cuda:99"]
+)
 def test_bad_options_are_refused_before_loading(option, capsys):
     with pytest.raises(SystemExit):
         main(["generate", "no-model", "Hello", option])

@@ -10,7 +10,7 @@ from dqgemm.cli import generate, info, precompile, prepack
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="dqgemm", description="Run and prepack language models with int4 and int8 weights."
+        prog="dqgemm", description="Run and prepack language models with int4, int8, FP8 and FP4 weights."
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (generate, prepack, precompile, info):

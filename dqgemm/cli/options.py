@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from dqgemm.quant.formats import check_scheme
+from dqgemm.quant.formats import WEIGHT_TYPES, check_scheme
 
 
 def add_model_options(add: Callable[..., Any]) -> None:
-    add("--bits", type=int, choices=(4, 8), help="bits per weight, for a float model (default: 4)")
+    add("--weight-type", choices=WEIGHT_TYPES, help="what a float model's weights become (default: int)")
+    add("--bits", type=int, choices=(4, 8), help="bits per integer weight (default: 4)")
     add(
         "--group-size",
         type=parse_group_size,
         metavar="N",
-        help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: 128)",
+        help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: 128; fixed for FP4)",
     )
     add("--symmetric", action="store_true", default=None, help="store no zero points")
     add(

@@ -10,7 +10,7 @@ WORST_LAYERS = 5
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "write a float, GPTQ, AWQ or compressed-tensors model in dqgemm's format; needs no GPU"
+    summary = "write a float or quantized model in dqgemm's format; needs no GPU"
     parser = subparsers.add_parser("prepack", help=summary, description=summary[0].upper() + summary[1:] + ".")
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a Hugging Face model's name, or its folder")
@@ -24,13 +24,16 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     require_transformers("prepack")
     from dqgemm.checkpoints.writer import check_destination
+    from dqgemm.integrations.quantizer import requested_config
     from dqgemm.integrations.transformers.prepack import prepack_checkpoint
     from dqgemm.integrations.transformers.source import Source
 
-    check_destination(args.out, Path(args.source), args.force)  # so that a refusal comes before any download
+    # These two come first, so that nothing is downloaded before a refusal.
+    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type)
+    check_destination(args.out, Path(args.source), args.force)
     source = Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision)
     before, after, layers, errors = prepack_checkpoint(
-        source, args.out, args.bits, args.group_size, args.symmetric, args.calibration, args.device, args.force
+        source, args.out, config, args.calibration, args.device, args.force
     )
     print(f"Wrote {args.out}: {layers} quantized layers, {before / 1e6:.1f} MB -> {after / 1e6:.1f} MB")
     if not errors:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -14,22 +14,26 @@ CHARACTERS_PER_TOKEN = 32  # far more than any text averages; the rest of a long
 
 
 def calibration_tokens(source: Any, tokenizer: Any, *, samples: int = 128, length: int = 512) -> Calibration:
-    """Token ids from a UTF-8 text file's path or a list of strings. Token ids and "self" pass through.
+    """Token ids from a UTF-8 text file's path or from strings. Token ids and "self" pass through.
 
     Text is cut into windows of `length` tokens, of which the first `samples` are kept.
     """
     if isinstance(source, str) and source == "self":
         return "self"
+    if min(samples, length) < 1:
+        raise ValueError(f"calibration needs samples >= 1 and length >= 1, not {samples} and {length}")
     most_characters = samples * length * CHARACTERS_PER_TOKEN
     if isinstance(source, str | os.PathLike):
         source = [read_text(source, most_characters)]
-    if isinstance(source, Iterable) and not isinstance(source, Tensor):
-        source = list(source)
-    if not isinstance(source, list) or not all(isinstance(text, str) for text in source):
+    if isinstance(source, Tensor | bytes) or not isinstance(source, Iterable):
         return token_samples(source)
-    if source and tokenizer is None:
+    items = iter(source)  # a streamed data set may have no end, so only what is needed is taken from it
+    first = list(islice(items, 1))
+    if not first or not isinstance(first[0], str):
+        return token_samples(chain(first, items))
+    if tokenizer is None:
         raise ValueError("calibration text needs the model's tokenizer; without one, pass token ids or 'self'")
-    texts = (text[:most_characters] for text in source)
+    texts = (_checked_text(text)[:most_characters] for text in chain(first, items))
     windows = (window for text in texts if text.strip() for window in _windows(text, tokenizer, length))
     return token_samples(islice(windows, samples))
 
@@ -48,6 +52,12 @@ def read_text(path: str | os.PathLike[str], most_characters: int = -1) -> str:
     if not text.strip():
         raise ValueError(f"{path} has no text")
     return text
+
+
+def _checked_text(item: object) -> str:
+    if not isinstance(item, str):
+        raise TypeError(f"calibration must be all text or all token ids, but text is followed by {item!r:.60}")
+    return item
 
 
 def _windows(text: str, tokenizer: Any, length: int) -> list[Tensor]:

@@ -280,8 +280,13 @@ def test_only_the_start_of_a_long_calibration_text_is_tokenized():
         return {"input_ids": list(text.encode())}
 
     tokenizer.bos_token_id = None
-    samples = calibration_tokens(["abcdefgh" * 2**20], tokenizer, samples=2, length=4)
-    assert [bytes(sample.tolist()) for sample in samples] == [b"abcd", b"efgh"]
+    stream = iter(["abcdefgh" * 2**20, "unread"])
+    samples = calibration_tokens(stream, tokenizer, samples=2, length=4)
+    assert [bytes(sample.tolist()) for sample in samples] == [b"abcd", b"efgh"] and list(stream) == ["unread"]
+    with pytest.raises(TypeError, match="all text or all token ids"):
+        calibration_tokens([" ", [1, 2]], tokenizer)
+    with pytest.raises(ValueError, match="samples >= 1"):
+        calibration_tokens(["text"], tokenizer, samples=-1)
 
 
 def test_an_index_cannot_leave_its_folder(copy, tmp_path):

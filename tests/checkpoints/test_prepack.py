@@ -82,6 +82,17 @@ def test_it_writes_what_loading_would_give_and_reports_the_worst_layers(source, 
     assert "14 quantized layers" in report and "MB ->" in report and "Prepacking: 100%" in progress
 
 
+@pytest.mark.parametrize("weight_type", ["fp8", "mxfp4", "nvfp4"])
+def test_a_weight_type(tmp_path, out, capsys, weight_type):
+    source = w.float_checkpoint(tmp_path / "source", "qwen3_moe", num_hidden_layers=1)
+    assert prepack(source, out, f"--weight-type={weight_type}") == 0
+    model = dqgemm.from_pretrained(out)
+    assert {layer.weight_type for layer in w.quantized_layers(model).values()} == {weight_type}
+    assert_same_state(model.state_dict(), dqgemm.from_pretrained(source, weight_type=weight_type).state_dict())
+    assert prepack(out, tmp_path / "again", "--weight-type=int") == 1
+    assert "never requantized: omit weight_type" in capsys.readouterr().err
+
+
 def test_every_kind_of_tokenizer_is_copied(source, out):
     files = dict.fromkeys(["tekken.json", "source.spm", "target_vocab.json", "bpe.codes", "normalizer.json"], b"{}\r\n")
     for name, content in files.items():

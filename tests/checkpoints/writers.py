@@ -106,7 +106,9 @@ def compressed_config(*groups):
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
-def quantized_checkpoint(folder, write=gptq, config=GPTQ, kind="llama", scheme=lambda name: {}, also=(), **options):
+def quantized_checkpoint(
+    folder, write=gptq, config=GPTQ, kind="llama", scheme=lambda name: {}, also=(), make=integers, **options
+):
     """Quantize each linear layer and expert of the blocks, and those in `also`, unless its `scheme` is None.
 
     Returns the same model in float32, as transformers itself loads it.
@@ -123,7 +125,7 @@ def quantized_checkpoint(folder, write=gptq, config=GPTQ, kind="llama", scheme=l
             stored[key] = tensor
             continue
         matrix = tensor.T if isinstance(layer, Conv1D) else tensor
-        w = integers(matrix.shape, **scheme(name))
+        w = make(matrix.shape, **scheme(name))
         matrix.copy_(w.weight())
         stored.update({f"{name}.{part}": value for part, value in write(w).items()})
     save_tensors(twin / "model.safetensors", floats)

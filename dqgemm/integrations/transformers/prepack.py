@@ -17,13 +17,14 @@ from dqgemm.checkpoints.carry import carry_over
 from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.replacing import check_sub_folders
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
-from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
+from dqgemm.integrations.quantizer import DqgemmConfig
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.pretrained import calibrated
 from dqgemm.integrations.transformers.source import Source
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight, dequantize, to_device
-from dqgemm.quant.blocks import panels_of, row_blocks
+from dqgemm.quant.blocks import row_blocks
+from dqgemm.quant.shards import view_rows
 
 logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -39,9 +40,7 @@ class Summary(NamedTuple):
 def prepack_checkpoint(
     source: Source,
     out: Path,
-    bits: int | None = None,
-    group_size: int | None = None,
-    symmetric: bool | None = None,
+    config: DqgemmConfig,
     calibration: Any = None,
     device: torch.device = CPU,
     force: bool = False,
@@ -51,7 +50,6 @@ def prepack_checkpoint(
         check_destination(out, place, force)
     source.generation_config()  # so that a damaged one is named now, and not copied
     meter, model = _ErrorMeter(), source.skeleton()
-    config = requested_config(bits, group_size, symmetric)
     recipe = replace(config.recipe(), observe=meter.add)
     plan = LoadingPlan(model, source.checkpoint, get_model_conversion_mapping(model), recipe)
     layers = {step.name for step in plan.steps if step.scheme}
@@ -95,8 +93,7 @@ class _ErrorMeter:
     def add(self, layer: str, matrix: Tensor, packed: PackedWeight) -> None:
         packed = to_device(packed, matrix.device)
         for rows in row_blocks(matrix.shape[0], matrix.shape[1], matrix.device):
-            panels, format = panels_of(rows), packed.format._replace(out_features=rows.stop - rows.start)
-            block = packed._replace(format=format, words=packed.words[panels], records=packed.records[panels])
+            block = view_rows(packed, rows.start, rows.stop)
             exact = matrix[rows].float()
             self._changes[layer] += float(dequantize(block).sub_(exact).square_().sum())
             self._weights[layer] += float(exact.square().sum())
