@@ -45,7 +45,6 @@ struct Attention {
   int64_t table_stride, slope_stride;
   int batch, heads, group, k_features, v_features;  // `group` query heads share a KV head
   int q_inner, outer, inner;  // q is [requests or 1, q_inner, ...], and the store [outer, inner, ...]
-  int max_queries;            // of one request
   int capacity;               // positions that the table, or else the store, can hold
   int max_keys, appended, packed_keys;
   int left, right;  // the window's reach on each side, huge where it has no limit
@@ -54,7 +53,6 @@ struct Attention {
   int rotary_positions, rotary_pairs, interleaved, queries_advance;
 
   int pack, tile_tokens;  // a tile's rows are `pack` heads of each of `tile_tokens` queries
-  int packed_tiles;       // tiles are counted over all packed queries, not for each request
   int token_tiles;        // tiles along the queries: of one request, or with packed_tiles of all
   int mixed;              // the last `mixed` head groups, counted over the requests, interleave their tiles; at least 1
   int tiles;
@@ -63,6 +61,8 @@ struct Attention {
   int keep_parts;                      // the parts are the result, and are not merged
   int clustered;                       // a tile's most_splits blocks are a cluster, and merge their parts themselves
   int prefetch_blocks, prefetch_keys;  // the blocks that prefetch under the previous kernel, and the keys of each
+  int packed_tiles;                    // tiles are counted over all packed queries, not for each request
+  int max_queries;                     // of one request, and so the rows of a partial result
 };
 
 __device__ inline int clamp(int64_t value, int low, int high) { return max(int64_t(low), min(value, int64_t(high))); }

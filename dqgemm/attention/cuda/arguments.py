@@ -35,7 +35,6 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     q_inner: int
     outer: int
     inner: int
-    max_queries: int
     capacity: int
     max_keys: int
     appended: int
@@ -53,7 +52,6 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     queries_advance: bool
     pack: int
     tile_tokens: int
-    packed_tiles: bool
     token_tiles: int
     mixed: int
     tiles: int
@@ -63,6 +61,8 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     clustered: bool
     prefetch_blocks: int
     prefetch_keys: int
+    packed_tiles: bool
+    max_queries: int
 
 
 class Append(Struct, pointers=("rotated_q",)):
