@@ -62,7 +62,7 @@ class QuantLinear(PackedModule, nn.Linear):
         layer = cls(format.in_features, format.out_features, bias=False, device="meta", dtype=dtype)
         layer._set_packed("", packed)
         if bias is not None:
-            check_bias(bias, format.out_features, packed.words.device)
+            check_bias(bias, (format.out_features,), packed.words.device)
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone(), False)
         return layer
 
