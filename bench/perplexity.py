@@ -16,6 +16,7 @@ from bench.report import count
 from dqgemm import quantize_model
 from dqgemm.attention import QuantizedKV
 from dqgemm.integrations.calibration import calibration_tokens, read_text
+from dqgemm.quant.formats import WEIGHT_TYPES, codec_class, resolve_scheme
 
 
 class RoundedCache(DynamicCache):
@@ -45,8 +46,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.perplexity", description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
+    parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int")
     parser.add_argument("--bits", type=int, choices=(4, 8, 16), default=4, help="16: leave the weights in float")
-    parser.add_argument("--group", type=int, choices=(32, 64, 128, 256, -1), default=64, help="-1: per channel")
+    parser.add_argument("--group", type=int, choices=(32, 64, 128, 256, -1), help="-1: per channel; default: 64")
     parser.add_argument("--symmetric", action="store_true")
     parser.add_argument("--calibration", metavar="FILE|self", help="another text than the one that is measured")
     parser.add_argument("--calibration-windows", type=count, default=32)
@@ -57,8 +59,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.length < 2:
         parser.error("a window needs at least 2 tokens")
-    if args.calibration and args.bits == 16:
-        parser.error("--calibration needs --bits 4 or 8")
+    if args.calibration and (args.bits == 16 or args.weight_type != "int"):
+        parser.error("--calibration needs int4 or int8 weights")
+    if args.bits == 16 and args.weight_type != "int":
+        parser.error(f"--bits 16 leaves the weights in float, so they cannot be {args.weight_type}")
+    if args.bits != 16:
+        group = args.group or codec_class(args.weight_type).fixed_group_size or 64
+        try:
+            args.bits, args.group = resolve_scheme(args.bits, group, args.weight_type)
+        except ValueError as error:
+            parser.error(str(error))
     return args
 
 
@@ -80,8 +90,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
     weights = "float"
     if args.bits != 16:
-        quantize_model(model, args.bits, args.group, symmetric=args.symmetric, calibration=calibration, progress=True)
-        weights = f"int{args.bits}, group {args.group}, calibration {args.calibration or 'none'}"
+        options = {"symmetric": args.symmetric, "weight_type": args.weight_type, "calibration": calibration}
+        quantize_model(model, args.bits, args.group, **options, progress=True)
+        name = f"int{args.bits}" if args.weight_type == "int" else args.weight_type
+        weights = f"{name}, group {args.group}, calibration {args.calibration or 'none'}"
     for kv_bits in args.kv_bits:
         cache = "float" if kv_bits == 16 else f"int{kv_bits}"
         print(f"weights {weights}; cache {cache}: perplexity {perplexity(model, windows, kv_bits):.2f}", flush=True)

@@ -1,5 +1,7 @@
 """Allocating, checking and moving the tensors of a packed weight, without reading their values."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from dqgemm.quant.quantized import check_matrix
 
 ALIGNMENT = 16  # bytes in the kernels' vector loads
 VECTOR_LOADED = ("words", "records", "columns")
+
+TensorSpecs = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # each tensor's dtype and shape
 
 
 def empty_packed(
@@ -50,8 +54,7 @@ def check_packed(packed: PackedWeight) -> None:
     if not isinstance(packed, PackedWeight):
         raise TypeError(f"expected a PackedWeight, as prepack returns, not {type(packed).__name__}")
     act_order = packed.columns is not None or packed.g_idx is not None
-    _check_format(packed.format, act_order)
-    for name, (dtype, shape) in _tensor_specs(packed.format, act_order).items():
+    for name, (dtype, shape) in _checked_specs(packed.format, act_order).items():
         tensor = getattr(packed, name)
         if not isinstance(tensor, Tensor):
             raise TypeError(f"the packed weight's {name} must be a tensor, not {type(tensor).__name__}")
@@ -77,9 +80,15 @@ def to_device(packed: PackedWeight, device: torch.device | str | int) -> PackedW
     return PackedWeight(packed.format, *(moved(tensor) for tensor in packed[1:] if tensor is not None))
 
 
-def _tensor_specs(format: WeightFormat, act_order: bool) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+@functools.lru_cache(maxsize=1024)  # the CPU GEMM checks its weight on every call
+def _checked_specs(format: WeightFormat, act_order: bool) -> TensorSpecs:
+    _check_format(format, act_order)
+    return _tensor_specs(format, act_order)
+
+
+def _tensor_specs(format: WeightFormat, act_order: bool) -> TensorSpecs:
     """In the order of `PackedWeight`'s fields."""
-    specs: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
+    specs: TensorSpecs = {
         "words": (torch.int32, (format.panels, format.stored_columns * format.bits // 256, 4, 32, 4)),
         "records": (torch.uint8, (format.panels, format.records_per_panel, format.record_bytes)),
         "exponent": (torch.int32, (1,)),

@@ -52,8 +52,10 @@ def test_decoder_is_timed_beside_transformers(device):
     assert ("step_us" in row) == (device == "cuda")
 
 
-def test_cpu(tmp_path):
-    cpu.main(["--shape", "128", "256", "--tokens", "1", "20", "--cold-mb", "0.1", "--json", str(tmp_path / "a.json")])
+@pytest.mark.parametrize("weight_type", ["int", "nvfp4"])
+def test_cpu(weight_type, tmp_path):
+    flags = f"--shape 128 256 --tokens 1 20 --cold-mb 0.1 --weight-type {weight_type}".split()
+    cpu.main([*flags, "--json", str(tmp_path / "a.json")])
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
     assert [list(row["us"]) for row in rows] == [["nn.Linear", "dqgemm"]] * 2
 

@@ -324,5 +324,7 @@ def test_the_perplexity_command(tmp_path, capsys):
     command = [str(text), "--model", PYTHIA, "--length=32", "--calibration", str(text), "--bits=8"]
     perplexity.main([*command, "--windows=2"])
     assert 1 < float(capsys.readouterr().out.split("perplexity ")[1]) < 100
+    perplexity.main([str(text), "--model", PYTHIA, "--length=32", "--windows=2", "--weight-type=nvfp4"])
+    assert "weights nvfp4, group 16," in capsys.readouterr().out
     with pytest.raises(SystemExit, match="too few for 16 windows"):
         perplexity.main(command)
