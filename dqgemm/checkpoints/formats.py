@@ -78,11 +78,18 @@ def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> R
 def _merge(settings: Settings, more: Settings) -> None:
     """transformers drops the keys that it does not know from config.json, such as the version of GPTQ's zero points.
 
-    A key that both files have is kept twice, so that a reader which needs it raises if the values differ. Tables of
-    per-layer schemes are the exception: tools rewrite them, and each layer's tensors are checked against them anyway.
+    A key with two different values is kept twice, so that a reader which needs it raises. Tables of per-layer schemes
+    are the exception: tools rewrite them, and each layer's tensors are checked against them anyway.
     """
-    known = {key for key, _ in settings.items}
-    settings.items += [(key, value) for key, value in more.items if key not in known or not isinstance(value, dict)]
+    known = {key: _spelling(value) for key, value in settings.items}
+    for key, value in more.items:
+        if key not in known or not (isinstance(value, dict) or _spelling(value) == known[key]):
+            settings.items.append((key, value))
+
+
+def _spelling(value: object) -> str:
+    """The same for 4, 4.0 and "4"."""
+    return str(value).lower().removesuffix(".0")
 
 
 def _settings(section: object) -> Settings:

@@ -242,6 +242,12 @@ def test_config_files_that_contradict_each_other(folder, write, config, name, si
         dqgemm.from_pretrained(folder)
 
 
+def test_a_side_file_may_spell_the_same_settings_differently(folder):
+    twin = quantized_checkpoint(folder)
+    w.write_json(folder / "quantize_config.json", {"bits": "4", "group_size": 32.0, "desc_act": "false"})
+    assert_same_model(dqgemm.from_pretrained(folder), twin)
+
+
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False, "data_type": "int"}
 
 

@@ -197,6 +197,13 @@ def test_a_missing_expert_is_named(copy):
     refused(folder, "lacks model.layers.0.mlp.experts.2.up_proj")
 
 
+def test_a_tokenizer_s_damaged_file_is_named(copy):
+    folder = copy("float")
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 8,}')
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json is not valid JSON"):
+        Source(folder).tokenizer()
+
+
 def test_damaged_files_are_named(copy):
     folder = copy("gptq")
     w.split_into_shards(folder)

@@ -87,6 +87,9 @@ class Source:
                     raise ValueError(f"there is no {' or '.join(names)}")
         except CheckpointError:
             self.folder.find(*self.folder.companions)  # raises the true cause if one is a git-lfs pointer or unreadable
+            for name in self.folder.names("tokenizer*.json", "special_tokens_map.json", "vocab.json"):
+                with blame(f"{self.folder.path / name} is not valid JSON"):  # transformers does not say which file
+                    json.loads(texts[name])
             raise
         if not self.folder.names("tokenizer.json"):
             self.folder.find(*names)  # transformers would read a pointer in place of vocab.txt as three words
