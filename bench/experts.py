@@ -1,4 +1,4 @@
-"""Times a Qwen3-30B-A3B block of int4 experts: dqgemm beside Humming, on the same routing, in microseconds."""
+"""Times a block of experts: dqgemm beside Humming, on the same routing, in microseconds."""
 
 import argparse
 import copy
@@ -11,78 +11,101 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import dqgemm
 from bench import report
 from bench.report import OURS, Row, count
 from bench.timing import Entry, attempt, build_copies, cold_copies, race
 from bench.weights import Weight
+from dqgemm.experts.mixture import Mixture
+from dqgemm.experts.operators import run_experts
+from dqgemm.gemm.activations import PLAIN_GATE, Gate, activate
+from dqgemm.quant import prepack
 
 BLOCK, GEMMS = "humming-block", "humming-gemms"
 
 
-class Shape(NamedTuple):
+class Block(NamedTuple):
+    """Its sizes are multiples of 64."""
+
     experts: int
     top_k: int
     hidden: int
     intermediate: int
+    weight_type: str = "int"
+    has_biases: bool = False
+    gate: Gate = PLAIN_GATE
 
 
-QWEN3_30B_A3B = Shape(experts=128, top_k=8, hidden=2048, intermediate=768)
+BLOCKS = {
+    "qwen3-30b-a3b": Block(experts=128, top_k=8, hidden=2048, intermediate=768),
+    "gpt-oss-20b": Block(
+        32, 4, 2880, 2880, "mxfp4", True, Gate(input_limit=7.0, up_limit=7.0, up_offset=1.0, slope=1.702)
+    ),
+}
 
 
-def reference(x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+def reference(x: Tensor, mixture: Mixture, index: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     """Each route's hidden activations, each route's unweighted output, and each token's result."""
-    hidden = x.new_empty(index.numel(), down.size(2))
-    outputs = x.new_empty(index.numel(), down.size(1), dtype=torch.float32)
+    hidden = x.new_empty(index.numel(), mixture.intermediate_size)
+    outputs = x.new_empty(index.numel(), mixture.hidden_size, dtype=torch.float32)
     for expert in index.unique().tolist():
         (routes,) = torch.where(index.flatten() == expert)
-        gate, up = F.linear(x[routes // index.size(1)].float(), gate_up[expert].float()).chunk(2, -1)
-        hidden[routes] = (F.silu(gate) * up).to(x.dtype)
-        outputs[routes] = F.linear(hidden[routes].float(), down[expert].float())
+        gate_up, down = mixture.dequantize_expert(expert)
+        first_bias, second_bias = (None if bias is None else bias[expert].float() for bias in mixture.biases)
+        sums = F.linear(x[routes // index.size(1)].float(), gate_up, first_bias)
+        hidden[routes] = activate(sums, mixture.activation, mixture.gate).to(x.dtype)
+        outputs[routes] = F.linear(hidden[routes].float(), down, second_bias)
     return hidden, outputs, (outputs.unflatten(0, index.shape) * weights[..., None]).sum(1)
 
 
-def humming(gate_up: Weight, down: Weight, experts: int) -> Any:
+def humming(*arguments: Any) -> Any:
     from bench.humming_experts import HummingExperts
 
-    return HummingExperts(gate_up, down, experts)
+    return HummingExperts(*arguments)
 
 
 def gemms_alone(blocks: list[Any], x: Tensor, index: Tensor, hidden: Tensor, outputs: Tensor) -> Entry:
     return Entry([block.gemms_alone(x, index, hidden) for block in blocks], outputs)
 
 
-def measure(shape: Shape, args: argparse.Namespace, device: str = "cuda") -> Iterator[Row]:
-    dtype = getattr(torch, args.dtype)
-    gate_up = Weight(shape.experts * 2 * shape.intermediate, shape.hidden, 4, 128, dtype, device)
-    down = Weight(shape.experts * shape.hidden, shape.intermediate, 4, 128, dtype, device)
-    dense = [weight.dense.unflatten(0, (shape.experts, -1)) for weight in (gate_up, down)]
-    expert_bytes = (gate_up.nbytes + down.nbytes) // shape.experts
-    copies = cold_copies(shape.top_k * expert_bytes)  # one token reads only its own experts
+def measure(block: Block, args: argparse.Namespace, device: str = "cuda") -> Iterator[Row]:
+    dtype, shapes = (
+        getattr(torch, args.dtype),
+        ((2 * block.intermediate, block.hidden), (block.hidden, block.intermediate)),
+    )
+    stacks = [Weight(block.experts * n, k, 4, 128, dtype, device, block.weight_type) for n, k in shapes]
+    biases = [
+        torch.randn(block.experts, n, dtype=dtype, device=device) / 4 if block.has_biases else None for n, _ in shapes
+    ]
+    expert_bytes = sum(stack.nbytes for stack in stacks) // block.experts
+    copies = cold_copies(block.top_k * expert_bytes)  # one token reads only its own experts
 
-    ours = dqgemm.QuantExperts.from_float(dense[0], dense[1], bits=4, group_size=128, symmetric=not args.asymmetric)
-    our_dense = ours.dequantize()
+    def packed(asymmetric: bool) -> Mixture:
+        gate_up, down = (prepack(stack.quantized(asymmetric)) for stack in stacks)
+        return Mixture(gate_up, down, "swiglu", block.gate, biases[0], biases[1])
+
+    theirs, ours = packed(False), packed(args.asymmetric)
     our_blocks = build_copies(OURS, partial(copy.deepcopy, ours), copies)
-    their_blocks = build_copies("humming", partial(humming, gate_up, down, shape.experts), copies)
+    their_blocks = build_copies("humming", partial(humming, stacks, biases, block.experts, block.gate), copies)
 
     for tokens in args.tokens:
-        x = torch.randn(tokens, shape.hidden, dtype=dtype, device=device)
-        logits, index = torch.randn(tokens, shape.experts, device=device).topk(shape.top_k)
+        x = torch.randn(tokens, block.hidden, dtype=dtype, device=device)
+        logits, index = torch.randn(tokens, block.experts, device=device).topk(block.top_k)
         index, weights = index.int(), logits.softmax(-1)
         entries = {}
         if their_blocks:
-            hidden, outputs, result = reference(x, dense[0], dense[1], index, weights)
+            hidden, outputs, result = reference(x, theirs, index, weights)
             if entry := attempt(GEMMS, partial(gemms_alone, their_blocks * 2, x, index, hidden, outputs)):
                 entries[GEMMS] = entry
-            entries[BLOCK] = Entry([partial(block, x, index, weights) for block in their_blocks * 2], result)
-        *_, result = reference(x, *our_dense, index, weights)
-        entries[OURS] = Entry([partial(block, x, index, weights) for block in our_blocks * 2], result)
+            entries[BLOCK] = Entry([partial(each, x, index, weights) for each in their_blocks * 2], result)
+        *_, result = reference(x, ours, index, weights)
+        entries[OURS] = Entry([partial(run_experts, x, each, index, weights) for each in our_blocks * 2], result)
         used = len(index.unique())
         yield {"tokens": tokens, "experts_used": used, "bytes": used * expert_bytes, "us": race(entries)}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.experts", description=__doc__)
+    parser.add_argument("--model", choices=BLOCKS, default="qwen3-30b-a3b", help="int4, or MXFP4 for gpt-oss")
     parser.add_argument("--tokens", "--m", nargs="+", type=count, default=[1, 16, 256])
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--asymmetric", action="store_true", help="our weights have zero points; Humming's have none")
@@ -96,12 +119,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.require_gpu()
     torch.manual_seed(0)
     rows = []
-    for row in measure(QWEN3_30B_A3B, args):
+    for row in measure(BLOCKS[args.model], args):
         report.print_times(
             f"tokens={row['tokens']} experts={row['experts_used']} MB={row['bytes'] / 1e6:.0f}", row["us"]
         )
         rows.append(row)
-        report.save(args.json, torch.cuda.get_device_name(), vars(args) | QWEN3_30B_A3B._asdict(), rows=rows)
+        report.save(args.json, torch.cuda.get_device_name(), vars(args), rows=rows)
     report.print_speed_ups("speed-up over Humming's whole block", report.speed_ups(rows, baseline=BLOCK))
     report.print_speed_ups("speed-up over Humming's two GEMMs alone", report.speed_ups(rows, baseline=GEMMS))
     print(f"wrote {args.json}")

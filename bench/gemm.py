@@ -17,6 +17,7 @@ from bench.shapes import MODELS, Layer
 from bench.timing import Entry, build_copies, cold_copies, race
 from bench.weights import Weight
 from dqgemm.quant import dequantize, prepack
+from dqgemm.quant.formats import WEIGHT_TYPES
 
 CONTENDERS = [*PEERS, "cutlass", OURS]
 TINYGEMM_TOKENS = 64  # beyond this it is many times slower than the rest, and would take most of the run
@@ -24,7 +25,7 @@ MEMORY_BOUND_TOKENS = 256  # beyond this, calls are long and bound by arithmetic
 
 
 def measure(layer: Layer, args: argparse.Namespace, device: str = "cuda") -> Iterator[Row]:
-    weight = Weight(layer.n, layer.k, args.bits, args.group, getattr(torch, args.dtype), device)
+    weight = Weight(layer.n, layer.k, args.bits, args.group, getattr(torch, args.dtype), device, args.weight_type)
     quantized = weight.quantized(args.asymmetric, args.act_order)
     our_dense = dequantize(quantized).to(weight.dtype)
     makers: dict[str, Callable[[], Linear]] = {name: partial(peer, weight) for name, peer in PEERS.items()}
@@ -62,6 +63,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--tokens", "--m", nargs="+", type=count, default=[1, 8, 16, 32, 64, 128, 256, 1024, 4096])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the contenders to time")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int", help="Humming is the others' only peer")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--group", type=int, choices=(32, 64, 128, 256, -1), default=128, help="-1: per channel")
     parser.add_argument("--asymmetric", action="store_true", help="our weight has zero points; the peers' has none")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.weights import Weight, pack_words
+from dqgemm.quant.formats import Mxfp4
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -75,20 +76,33 @@ def machete(w: Weight) -> Linear:
 def humming(w: Weight) -> Linear:
     from humming.layer import HummingLayer
 
-    words, scales = w.gptq
-    grouped = w.group_width < w.k
-    config = humming_gptq_config(w) if grouped else {"dtype": f"int{w.bits}"}
+    config, tensors = humming_form(w)
     layer = HummingLayer(shape_n=w.n, shape_k=w.k, weight_config=config, torch_dtype=w.dtype).cuda()
-    if grouped:
-        layer.load_from_tensors({"qweight": words, "scales": scales})
+    if tensors:
+        layer.load_from_tensors(tensors)
     else:
         layer.load_from_unquantized(w.dense)
     layer.transform()
     return layer
 
 
-def humming_gptq_config(w: Weight) -> dict[str, object]:
-    return {"quant_method": "gptq", "bits": w.bits, "group_size": w.group_width, "sym": True}
+def humming_form(w: Weight) -> tuple[dict[str, object], dict[str, Tensor]]:
+    """Humming's config for the weight, and its tensors. There are none if Humming has to quantize it again."""
+    words = pack_words(w.codes, w.bits)
+    if w.weight_type == "mxfp4":
+        return {"quant_method": "mxfp4"}, {
+            "weight": words.view(torch.uint8),
+            "weight_scale": Mxfp4.scale_bytes(w.scales),
+        }
+    if w.plain.global_scales is not None:
+        scales = {"weight_scale": w.scales.to(torch.float8_e4m3fn), "weight_scale_2": w.plain.global_scales[:1].float()}
+        return {"quant_method": "modelopt", "quant_algo": "nvfp4"}, {"weight": words.view(torch.uint8), **scales}
+    if w.weight_type == "fp8":
+        return {"dtype": "float8e4m3", "group_size": max(w.group_size, 0)}, {"weight": words, "weight_scale": w.scales}
+    if w.group_width == w.k:
+        return {"dtype": f"int{w.bits}"}, {}
+    config = {"quant_method": "gptq", "bits": w.bits, "group_size": w.group_width, "sym": True}
+    return config, dict(zip(("qweight", "scales"), w.gptq, strict=True))
 
 
 PEERS = {peer.__name__: peer for peer in (cublas, tinygemm, marlin, machete, humming)}

@@ -24,7 +24,7 @@ def quick(device, monkeypatch):
             monkeypatch.setattr(module, "race", lambda entries, between=None: timing.race_on_host(entries))
 
 
-@pytest.mark.parametrize("flags", ["", "--asymmetric --act-order --batch-invariant --spaced"])
+@pytest.mark.parametrize("flags", ["", "--weight-type nvfp4", "--asymmetric --act-order --batch-invariant --spaced"])
 def test_gemm_rows_become_plots(flags, device, quick, tmp_path):
     args = gemm.parse(f"--only cublas dqgemm --tokens 1 8 {flags}".split())
     rows = [{"model": "tiny", **row} for row in gemm.measure(Layer("o", 128, 256), args, device)]
@@ -36,9 +36,11 @@ def test_gemm_rows_become_plots(flags, device, quick, tmp_path):
         assert (tmp_path / f"run-tiny-{kind}.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_experts_are_timed_with_or_without_humming(device, quick, monkeypatch):
+@pytest.mark.parametrize("model", experts.BLOCKS)
+def test_experts_are_timed_with_or_without_humming(model, device, quick, monkeypatch):
     monkeypatch.setitem(sys.modules, "bench.humming_experts", None)
-    (row,) = experts.measure(experts.Shape(8, 2, 256, 128), experts.parse(["--tokens", "5"]), device)
+    block = experts.BLOCKS[model]._replace(experts=8, top_k=2, hidden=256, intermediate=128)
+    (row,) = experts.measure(block, experts.parse(["--tokens", "5"]), device)
     assert list(row["us"]) == ["dqgemm"]
     assert list(timing.left_out) == ["humming"]
 

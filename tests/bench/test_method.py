@@ -8,6 +8,7 @@ from bench import peers, report, timing
 from bench.experts import reference
 from bench.weights import Weight
 from dqgemm import QuantExperts
+from dqgemm.experts.mixture import Mixture
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +82,9 @@ def test_the_gptq_form_holds_the_same_weight(bits):
 def test_the_experts_reference_agrees_with_quant_experts():
     block = QuantExperts.from_float(torch.randn(4, 128, 64) / 8, torch.randn(4, 64, 64) / 8, group_size=32)
     x, (weights, index) = torch.randn(9, 64), torch.rand(9, 4).topk(2)
-    torch.testing.assert_close(reference(x, *block.dequantize(), index, weights)[2], block(x, index, weights))
+    torch.testing.assert_close(
+        reference(x, Mixture(*block.packed, "swiglu"), index, weights)[2], block(x, index, weights)
+    )
 
 
 @pytest.mark.parametrize("is_package", [False, True])
