@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dqgemm import _autoregister
 from dqgemm.convert import quantize_model
 from dqgemm.decoder import Decoder
+from dqgemm.gemm.activations import Gate
 from dqgemm.gemm.linear import linear
 from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.quant import (
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Decoder",
+    "Gate",
     "PackedWeight",
     "QuantExperts",
     "QuantLinear",

@@ -1,12 +1,67 @@
-"""Recognizing transformers' fused experts modules, without importing transformers."""
+"""Recognizing and replacing transformers' fused experts modules, without importing transformers."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dqgemm.gemm.activations import ACTIVATIONS, FUNCTIONS
+from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, activate, is_gated
+from dqgemm.nn.experts import QuantExperts, stack_prefixes
+
+_UNSUPPORTED = ("has_post_expert_norm", "_is_expert_parallel")  # flags of transformers' experts
+
+
+class ExpertsForm(NamedTuple):
+    """What a fused experts module computes, and how its parameters are laid out.
+
+    Each of its two stacks of weights is named by a prefix and "proj", and a stack's bias by "proj_bias".
+    """
+
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
+    activation: str
+    gate: Gate
+    has_bias: bool
+    weights_on_input: bool
+    is_transposed: bool  # the weights are [experts, in_features, out_features]
+    is_interleaved: bool  # gate and up rows alternate
+
+    @property
+    def prefixes(self) -> tuple[str, str]:
+        return stack_prefixes(self.activation)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those with which a QuantExperts computes the same."""
+        return {"activation": self.activation, "gate": self.gate, "weights_on_input": self.weights_on_input}
+
+    def matrix_shape(self, prefix: str) -> tuple[int, int]:
+        """out_features and in_features of one expert's projection in this stack."""
+        hidden, intermediate = self.hidden_size, self.intermediate_size
+        return (hidden, intermediate) if prefix == "down_" else (intermediate, hidden)
+
+    def projections(self, prefix: str) -> dict[str, slice]:
+        """The projections that a stack holds, and which of an expert's rows each one has."""
+        if prefix != "gate_up_":
+            return {f"{prefix}proj": slice(None)}
+        if self.is_interleaved:
+            return {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+        return {"gate_proj": slice(self.intermediate_size), "up_proj": slice(self.intermediate_size, None)}
+
+    def by_rows(self, stack: Tensor) -> Tensor:
+        """A view of a stack of weights or biases whose second dimension is out_features."""
+        return stack.mT if self.is_transposed and stack.dim() == 3 else stack
+
+    def gate_first(self, prefix: str, stack: Tensor) -> Tensor:
+        """A stack of weights or biases as QuantExperts takes it."""
+        stack = self.by_rows(stack)
+        if not self.is_interleaved:
+            return stack
+        return torch.cat([stack[:, rows] for rows in self.projections(prefix).values()], dim=1)
 
 
 def is_fused_experts(module: nn.Module) -> bool:
@@ -15,26 +70,102 @@ def is_fused_experts(module: nn.Module) -> bool:
     return weight is not None and weight.dim() == 3
 
 
-def experts_activation(module: Any) -> str | None:
-    """The activation with which a QuantExperts computes what `module` does, or None if it cannot."""
-    # transformers sets these on the experts whose forward is (hidden_states, top_k_index, top_k_weights).
-    is_plain = (
-        getattr(module, "is_concatenated", False)
-        and not getattr(module, "is_transposed", True)
-        and getattr(getattr(module, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
-        and not getattr(module, "has_post_expert_norm", False)
-        and not getattr(module, "_is_expert_parallel", False)
-        and module.state_dict().keys() == {"gate_up_proj", "down_proj"}
-        and hasattr(module, "act_fn")
-    )
-    return gated_activation(module.act_fn) if is_plain else None
+def experts_form(module: Any) -> ExpertsForm | None:
+    """None unless `module` is a fused experts module that a QuantExperts can replace."""
+    if not is_fused_experts(module) or any(getattr(module, flag, False) for flag in _UNSUPPORTED):
+        return None
+    is_llama4 = _is_stock(module, "Llama4TextExperts")
+    # transformers sets these flags on the experts whose forward is (hidden_states, top_k_index, top_k_weights).
+    if not is_llama4 and not hasattr(module, "is_concatenated"):
+        return None
+    has_gate, has_bias = getattr(module, "has_gate", True), getattr(module, "has_bias", False)
+    is_transposed, is_interleaved = is_llama4 or module.is_transposed, not (is_llama4 or module.is_concatenated)
+    weights = {"gate_up_proj" if has_gate else "up_proj", "down_proj"}
+    if module.state_dict().keys() != weights | {f"{name}_bias" for name in weights if has_bias}:
+        return None
+
+    def apply_gate(y: Tensor) -> Tensor:
+        if not has_gate:
+            return module.act_fn(y)
+        return module.act_fn(y[:, :1]) * y[:, 1:] if is_llama4 else module._apply_gate(y)
+
+    if (found := _matching_activation(apply_gate, has_gate, _gates(module) if has_gate else [PLAIN_GATE])) is None:
+        return None
+    count, hidden, intermediate = (module.down_proj.mT if is_transposed else module.down_proj).shape
+    return ExpertsForm(count, hidden, intermediate, *found, has_bias, is_llama4, is_transposed, is_interleaved)
 
 
-def gated_activation(gate: Callable[[Tensor], Tensor]) -> str | None:
-    """Our name for gate(a) * b. transformers has several classes for each function, so compare values."""
-    x = torch.linspace(-100, 100, 801, dtype=torch.float64, device="cpu")
-    y = gate(x.clone())
-    for name, (function, gated) in ACTIVATIONS.items():
-        if gated and y.shape == x.shape and torch.allclose(y, FUNCTIONS[function](x), rtol=0, atol=1e-6):
-            return name
+def gated_activation(function: Callable[[Tensor], Tensor]) -> str | None:
+    """Our name for function(gate) * up."""
+    found = _matching_activation(lambda y: function(y[:, :1]) * y[:, 1:], True, [PLAIN_GATE])
+    return found and found[0]
+
+
+def quantized_experts(module: Any, form: ExpertsForm, scheme: dict[str, Any]) -> QuantExperts:
+    weights = [form.gate_first(prefix, getattr(module, f"{prefix}proj").detach()) for prefix in form.prefixes]
+    biases = {}
+    if form.has_bias:
+        for name, prefix in zip(("gate_up_bias", "down_bias"), form.prefixes, strict=True):
+            bias = getattr(module, f"{prefix}proj_bias")
+            biases[name] = nn.Parameter(form.gate_first(prefix, bias.detach()), bias.requires_grad)
+    return QuantExperts.from_float(weights[0], weights[1], **scheme, **form.options, **biases).train(module.training)
+
+
+def can_replace_experts(model: nn.Module, name: str) -> bool:
+    form, block = experts_form(model.get_submodule(name)), model.get_submodule(name.rpartition(".")[0])
+    if form and form.weights_on_input:  # `replace_experts` must know what the block computes
+        return _is_stock(block, "Llama4TextMoe") and "forward" not in vars(block)
+    return form is not None
+
+
+def replace_experts(model: nn.Module, name: str, experts: Any) -> None:
+    model.set_submodule(name, experts)
+    if experts.weights_on_input:
+        block: Any = model.get_submodule(name.rpartition(".")[0])
+        block.forward = partial(llama4_forward, block)
+
+
+def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """transformers runs every token through every expert of Llama 4, most with a weight of zero. This routes them.
+
+    Pickled models refer to this function by its name.
+    """
+    tokens = hidden_states.flatten(0, -2)
+    scores, logits = block.router(tokens)
+    weights, index = scores.topk(block.top_k)
+    return block.shared_expert(tokens) + block.experts(tokens, index, weights), logits
+
+
+def _is_stock(module: nn.Module, class_name: str) -> bool:
+    return type(module).__name__ == class_name and type(module).__module__.startswith("transformers.")
+
+
+def _gates(module: Any) -> Iterator[Gate]:
+    """The ways in which today's families might use the module's limit and slope."""
+
+    def setting(*names: str) -> float | None:
+        return next((float(value) for name in names if isinstance(value := vars(module).get(name), int | float)), None)
+
+    if (limit := setting("limit", "swiglu_limit")) is not None:
+        yield Gate(input_limit=limit, up_limit=limit)  # DeepSeek-V4
+        yield Gate(output_limit=limit, up_limit=limit)  # Step 3.7
+        if slope := setting("alpha", "swiglu_alpha"):
+            yield Gate(input_limit=limit, up_limit=limit, up_offset=1.0, slope=slope)  # gpt-oss and MiniMax-M3
+    yield PLAIN_GATE
+
+
+def _matching_activation(
+    function: Callable[[Tensor], Tensor], has_gate: bool, gates: Iterable[Gate]
+) -> tuple[str, Gate] | None:
+    """Families write the same function in many ways, so their values are compared with ours."""
+    magnitudes = torch.logspace(-2, 5, 71, dtype=torch.float64, device="cpu")  # past any limit
+    values = torch.cat([magnitudes, -magnitudes])
+    y = torch.cartesian_prod(values, values[::10]) if has_gate else values[:, None]
+    theirs = function(y.clone()).double()
+    noise = 1e-6 * (1 + y[:, 1:].abs().sum(-1, keepdim=True) + theirs.abs())  # some families compute in float32
+    for gate, name in product(gates, ACTIVATIONS):
+        if is_gated(name) == has_gate and (gate.slope == 1 or name == "swiglu"):
+            ours = activate(y, name, gate)
+            if ours.shape == theirs.shape and ((ours - theirs).abs() <= noise).all():
+                return name, gate
     return None

@@ -1,31 +1,24 @@
 """quantize_model: replace a model's linear layers by QuantLinear and its experts by QuantExperts, in place."""
 
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
 from dqgemm.convert.calibrate import calibrate, check_can_calibrate
-from dqgemm.convert.fused_experts import experts_activation, is_fused_experts
+from dqgemm.convert.float_share import report_float_share
+from dqgemm.convert.fused_experts import experts_form, is_fused_experts, quantized_experts, replace_experts
 from dqgemm.convert.samples import Calibration
+from dqgemm.convert.selection import Skip, choose_layers, float_weights
 from dqgemm.nn.experts import QuantExperts
-from dqgemm.nn.linear import QuantLinear, float_weight, linear_class
+from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.quant import PackedWeight, to_device
 from dqgemm.quant.formats import resolve_scheme
 from dqgemm.quant.header import FORMAT_VERSION, METHOD
 from dqgemm.quant.layout import SCALE_DTYPES
 
 Model = TypeVar("Model", bound=nn.Module)
-Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
-
-OUTPUT_LAYERS = ("lm_head", "embed_out", "classifier", "score", "qa_outputs")
-ROUTERS = ("gate", "router", "router_gate", "shared_expert_gate")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def quantize_model(
@@ -63,7 +56,7 @@ def quantize_model(
     scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "weight_type": weight_type}
     if calibration is not None:
         check_can_calibrate(weight_type)
-    layers = choose_layers(model, skip)
+    layers, reasons = choose_layers(model, skip)
     if not layers:
         warnings.warn("Nothing was quantized: every linear layer is skipped, tied or quantized already", stacklevel=2)
         return model
@@ -78,7 +71,11 @@ def quantize_model(
     for names in tqdm(layers, desc=f"Quantizing to {target}", unit="layer", disable=not progress):
         layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), scheme)
         for name in names:
-            model.set_submodule(name, layer)
+            if isinstance(layer, QuantExperts):
+                replace_experts(model, name, layer)
+            else:
+                model.set_submodule(name, layer)
+    report_float_share(model, reasons)
     _mark_as_quantized(getattr(model, "config", None), scheme)
     return model
 
@@ -90,9 +87,8 @@ def _mark_as_quantized(config: Any, scheme: dict[str, Any]) -> None:
 
 
 def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any]) -> nn.Module:
-    if activation := experts_activation(source):
-        experts = QuantExperts.from_float(source.gate_up_proj, source.down_proj, activation=activation, **scheme)
-        return experts.train(source.training)
+    if form := experts_form(source):
+        return quantized_experts(source, form, scheme)
     if packed is None:
         layer = QuantLinear.from_float(source, **scheme)
     else:
@@ -101,102 +97,8 @@ def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any])
     return layer.train(source.training)
 
 
-def choose_layers(model: nn.Module, skip: Skip | None) -> list[list[str]]:
-    """For each layer to convert, every name under which the model holds it."""
-    names: defaultdict[nn.Module, list[str]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if linear_class(module) or is_fused_experts(module):
-            names[module].append(name)
-    is_skipped = _skip_rule(model, skip)
-    needed_in_float = _needed_in_float(model)
-    chosen, customized = [], []
-    for layer, aliases in names.items():
-        if layer in needed_in_float or any(is_skipped(name, layer) for name in aliases):
-            continue
-        if is_customized(layer):
-            customized.append(aliases[0])
-        elif all(weight.numel() for weight in _weights(layer)):
-            chosen.append(aliases)
-    if customized:
-        warnings.warn(
-            "These layers stay in float, because a quantized layer would lose their own forward, hooks or state: "
-            + ", ".join(customized),
-            stacklevel=3,
-        )
-    return chosen
-
-
-def _skip_rule(model: nn.Module, skip: Skip | None) -> Callable[[str, nn.Module], bool]:
-    if callable(skip):
-        return skip
-    if skip is None:
-        heads = [module.get_output_embeddings() for module in _modules_with(model, "get_output_embeddings")]
-        return lambda name, layer: layer in heads or is_output_or_router(name)
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    if unmatched := [pattern for pattern in patterns if not any(_matches(name, [pattern]) for name in names)]:
-        raise ValueError(
-            f"skip has patterns that match no module of {type(model).__name__}: {unmatched}. "
-            "A pattern matches whole parts of a dotted name, as 'layers.0' and '*_proj' do"
-        )
-    return lambda name, _: _matches(name, patterns)
-
-
-def is_output_or_router(name: str) -> bool:
-    """Some routers are modules with layers inside, such as Gemma 4's router.proj and Hunyuan's gate.wg."""
-    parts = name.split(".")
-    return parts[-1] in OUTPUT_LAYERS or any(part in ROUTERS for part in parts)
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
-
-
-def _modules_with(model: nn.Module, attribute: str) -> list[Any]:
-    return [module for module in model.modules() if getattr(module, attribute, None)]
-
-
-def _needed_in_float(model: nn.Module) -> set[nn.Module]:
-    """Layers whose conversion would save no memory or time, or would break the model."""
-    owners = Counter(_place(p) for module in model.modules() for p in module.parameters(recurse=False))
-    needed: set[nn.Module] = set()
-    for module in model.modules():
-        weight = module._parameters.get("weight")
-        if weight is not None and owners[_place(weight)] > 1:
-            needed.add(module)
-        if isinstance(module, nn.MultiheadAttention):  # never calls it, but multiplies by its weight
-            needed.add(module.out_proj)
-    # transformers keeps some layers of a 16-bit model in float32, because their results overflow.
-    for owner in _modules_with(model, "_keep_in_fp32_modules"):
-        if any(parameter.itemsize == 2 for parameter in owner.parameters()):
-            for name, parameter in owner.named_parameters():
-                if parameter.dtype == torch.float32 and _matches(name, owner._keep_in_fp32_modules):
-                    needed.add(owner.get_submodule(name.rpartition(".")[0]))
-    return needed
-
-
-def _place(parameter: Tensor) -> object:
-    """Equal for tied parameters, whether they are one object or share their data."""
-    is_stored = type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.data_ptr()
-    return (parameter.device, parameter.data_ptr()) if is_stored else id(parameter)
-
-
-def is_customized(layer: nn.Module) -> bool:
-    """Whether the layer has a forward, hooks or state of its own, which a quantized layer would lose."""
-    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
-        return True
-    if is_fused_experts(layer):
-        return experts_activation(layer) is None
-    base: Any = linear_class(layer)
-    return type(layer).forward is not base.forward or not layer.state_dict().keys() <= {"weight", "bias"}
-
-
-def _weights(layer: Any) -> list[Tensor]:
-    return [layer.gate_up_proj, layer.down_proj] if is_fused_experts(layer) else [float_weight(layer)]
-
-
 def _check_weights(name: str, layer: nn.Module) -> None:
-    for weight in _weights(layer):
+    for weight in float_weights(layer):
         if weight.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values: load the model first")
         if weight.dtype not in SCALE_DTYPES:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from dqgemm.gemm.activations import is_gated
 from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.nn.markers import with_markers
 
@@ -17,7 +18,8 @@ def packed_parameter_count(model: nn.Module) -> int:
         if isinstance(layer, QuantLinear):
             total += layer.out_features * layer.in_features
         elif isinstance(layer, QuantExperts):
-            total += 3 * layer.num_experts * layer.hidden_size * layer.intermediate_size
+            matrices = 2 + is_gated(layer.activation)
+            total += matrices * layer.num_experts * layer.hidden_size * layer.intermediate_size
     return total
 
 

@@ -12,7 +12,6 @@ from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
 from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.projection import Projection
-from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
 from dqgemm.nn import QuantLinear
@@ -76,7 +75,7 @@ class Mlp:
 class RoutedMlp:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         self.router = Router(_addressable(module.gate.weight, dtype), module.gate.top_k, module.gate.norm_topk_prob)
-        self.experts = Mixture(*module.experts.packed, module.experts.activation)
+        self.experts = module.experts.mixture
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
         """Leaves its result for the next norm to add to the residual."""

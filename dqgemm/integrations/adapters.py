@@ -12,8 +12,7 @@ from dqgemm.checkpoints.errors import listing
 from dqgemm.convert.model_classes import packed_parameter_count
 from dqgemm.integrations.modules import SeparateExperts
 from dqgemm.nn import QuantExperts, QuantLinear
-
-_STACKS = ("gate_up_proj", "down_proj")  # the parameters of transformers' float experts
+from dqgemm.nn.experts import stack_prefixes
 
 
 def register(tuner_class: Any, model_class: Any) -> None:
@@ -47,7 +46,7 @@ def _packed_targets(model: nn.Module, config: Any) -> list[str]:
     experts = {name: module for name, module in modules.items() if isinstance(module, QuantExperts | SeparateExperts)}
     if experts:
         config = _as_for_float_experts(config, model, list(experts.values()))
-    stacks = [f"{name}.{stack}" for name in experts for stack in _STACKS]
+    stacks = [f"{name}.{stack}" for name, module in experts.items() for stack in _float_stacks(module)]
     weights = [f"{name}.weight" for name, module in modules.items() if isinstance(module, QuantLinear)]
     adapted, replaced = (getattr(config, key, None) or () for key in ("target_parameters", "modules_to_save"))
     return [name for name in stacks + weights if _ends_with(name, adapted)] + [
@@ -67,12 +66,18 @@ def _as_for_float_experts(config: Any, model: Any, experts: list[Any]) -> Any:
     config, own_parameters = deepcopy(config), [module._parameters for module in experts]
     try:
         for module in experts:
-            module._parameters = {stack: nn.Parameter(torch.empty(0, 0, 0, device="meta")) for stack in _STACKS}
+            empty = torch.empty(0, 0, 0, device="meta")
+            module._parameters = {stack: nn.Parameter(empty) for stack in _float_stacks(module)}
         convert_peft_config_for_transformers(config, model=model, conversions=None)
     finally:
         for module, parameters in zip(experts, own_parameters, strict=True):
             module._parameters = parameters
     return config
+
+
+def _float_stacks(experts: Any) -> list[str]:
+    """The names of the weights of the float module that these experts replaced."""
+    return [f"{prefix}proj" for prefix in stack_prefixes(experts.activation)]
 
 
 def _ends_with(name: str, targets: Iterable[str]) -> bool:

@@ -5,33 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqgemm.convert.fused_experts import experts_activation
-from dqgemm.gemm.activations import activate
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+from dqgemm.convert.fused_experts import ExpertsForm
+from dqgemm.gemm.activations import PLAIN_GATE, activate
 
 
 class SeparateExperts(nn.ModuleList):
     """Experts that cannot be stacked into a QuantExperts, because of act-order or mixed formats. They run in turn."""
 
-    def __init__(self, fused: Any) -> None:
-        count, hidden, intermediate = fused.down_proj.shape
-        sizes = dict(zip(PROJECTIONS, [(hidden, intermediate)] * 2 + [(intermediate, hidden)], strict=True))
-        options = {"bias": False, "device": "meta", "dtype": fused.down_proj.dtype}
+    gate, weights_on_input = PLAIN_GATE, False  # release 0.1's pickles lack these
+
+    def __init__(self, form: ExpertsForm, dtype: torch.dtype) -> None:
+        shapes = {name: form.matrix_shape(prefix) for prefix in form.prefixes for name in form.projections(prefix)}
+        options: dict[str, Any] = {"bias": form.has_bias, "device": "meta", "dtype": dtype}
         super().__init__(
-            nn.ModuleDict({name: nn.Linear(*size, **options) for name, size in sizes.items()}) for _ in range(count)
+            nn.ModuleDict({name: nn.Linear(columns, rows, **options) for name, (rows, columns) in shapes.items()})
+            for _ in range(form.num_experts)
         )
-        self.activation = experts_activation(fused)
+        self.activation, self.gate, self.weights_on_input = form.activation, form.gate, form.weights_on_input
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         out = torch.zeros_like(hidden_states, dtype=torch.float32)
         for index in top_k_index.unique().tolist():
             if 0 <= index < len(self):
                 expert: Any = self[index]
+                *gate_up, down = expert.values()
                 tokens, slots = torch.where(top_k_index == index)
-                x = hidden_states[tokens]
-                y = expert.down_proj(activate(torch.cat([expert.gate_proj(x), expert.up_proj(x)], -1), self.activation))
-                out.index_add_(0, tokens, y.float() * top_k_weights[tokens, slots, None].float())
+                x, weights = hidden_states[tokens], top_k_weights[tokens, slots, None].float()
+                if self.weights_on_input:
+                    x = (x * weights).to(x.dtype)
+                y = down(activate(torch.cat([layer(x) for layer in gate_up], -1), self.activation, self.gate)).float()
+                out.index_add_(0, tokens, y if self.weights_on_input else y * weights)
         return out.to(hidden_states.dtype)
 
 

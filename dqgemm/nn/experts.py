@@ -4,25 +4,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
-from dqgemm.gemm.activations import is_gated
-from dqgemm.gemm.checks import check_experts_activation
+from dqgemm.gemm.activations import PLAIN_GATE, Gate, is_gated
+from dqgemm.gemm.checks import check_bias, check_experts_activation
 from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
-from dqgemm.nn.packed_module import PackedModule, refuse_act_order
+from dqgemm.nn.packed_module import PackedModule, bias_parameter, refuse_act_order
 from dqgemm.quant import PackedWeight, empty_packed, prepack, quantize
 from dqgemm.quant.formats import codec_class, resolve_scheme
 from dqgemm.quant.shards import padded_rows, stack
 
 
 class QuantExperts(PackedModule):
-    """Gated MLPs, down(activation(gate(x)) * up(x)), of which each token is routed to a few.
+    """MLPs, down(activation(gate(x)) * up(x)), of which each token is routed to a few.
 
-    The constructor makes experts of zeros, to load a state dict into. `dtype` is that of the scales.
+    The constructor makes experts of zeros, to load a state dict into.
+
+    Args:
+        activation: with one that is not gated, such as "relu2", the experts are down(activation(up(x))).
+        gate: the limits, offset and slope that some families put on the gated product.
+        bias: whether every projection adds one.
+        weights_on_input: the routing weights multiply each expert's input, as in Llama 4, and not its output.
+        dtype: of the scales and the biases.
     """
 
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
     _takes_act_order = False  # the grouped GEMM reads each token's columns in their natural order
 
     def __init__(
@@ -36,22 +45,33 @@ class QuantExperts(PackedModule):
         symmetric: bool = False,
         weight_type: str = "int",
         activation: str = "swiglu",
+        gate: Gate = PLAIN_GATE,
+        bias: bool = False,
+        weights_on_input: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_experts_activation(activation)
+        if not isinstance(gate, Gate):
+            raise TypeError(f"gate must be a dqgemm.Gate, but is a {type(gate).__name__}")
+        check_experts_activation(activation, gate)
         if min(sizes := (num_experts, hidden_size, intermediate_size)) < 1:
             raise ValueError(f"num_experts, hidden_size and intermediate_size must be positive, but are {sizes}")
         dtype = self._weight_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
-        self.activation = activation
-        for prefix, rows, columns in (
-            ("gate_up_", (1 + is_gated(activation)) * padded_rows(intermediate_size), hidden_size),
-            ("down_", padded_rows(hidden_size), intermediate_size),
+        self.activation, self.gate, self.weights_on_input = activation, gate, weights_on_input
+        scheme = (*resolve_scheme(bits, group_size, weight_type), symmetric, dtype, device)
+        first, second = stack_prefixes(activation)
+        for prefix, bias_name, matrices, rows, columns in (
+            (first, "gate_up_bias", 1 + is_gated(activation), intermediate_size, hidden_size),
+            (second, "down_bias", 1, hidden_size, intermediate_size),
         ):
-            scheme = (bits, group_size, symmetric, dtype, device)
-            self._set_packed(prefix, empty_packed(num_experts * rows, columns, *scheme, weight_type=weight_type))
+            height = num_experts * matrices * padded_rows(rows)
+            self._set_packed(prefix, empty_packed(height, columns, *scheme, weight_type=weight_type))
+            zeros = (
+                nn.Parameter(torch.zeros(num_experts, matrices * rows, device=device, dtype=dtype)) if bias else None
+            )
+            self.register_parameter(bias_name, zeros)
 
     @classmethod
     def from_float(
@@ -64,60 +84,89 @@ class QuantExperts(PackedModule):
         activation: str = "swiglu",
         *,
         weight_type: str = "int",
+        gate: Gate = PLAIN_GATE,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        weights_on_input: bool = False,
     ) -> "QuantExperts":
-        """Quantize gate_up [E, 2I, H], whose gate rows come first, and down [E, H, I]."""
+        """Quantize gate_up [E, 2I, H], whose gate rows come first, and down [E, H, I].
+
+        Without a gated activation gate_up is [E, I, H]. A bias has its weight's first two dimensions.
+        """
         check_experts_activation(activation)
-        if down.dim() != 3 or gate_up.shape != (len(down), (1 + is_gated(activation)) * down.shape[2], down.shape[1]):
+        halves = 1 + is_gated(activation)
+        if down.dim() != 3 or gate_up.shape != (down.shape[0], halves * down.shape[2], down.shape[1]):
             raise ValueError(
-                f"gate_up must be [E, 2I, H] and down [E, H, I], but they are {[*gate_up.shape]} and {[*down.shape]}"
+                f"for {activation}, gate_up must be [E, {'2I' if halves == 2 else 'I'}, H] and down [E, H, I], "
+                f"but they are {[*gate_up.shape]} and {[*down.shape]}"
             )
         if gate_up.device != down.device:
             raise ValueError(f"gate_up is on {gate_up.device}, but down is on {down.device}")
         if gate_up.is_meta:
             raise ValueError("the weights are on the meta device, so they have no values: load them first")
-        count, hidden, intermediate = down.shape
-        bits, group_size = resolve_scheme(bits, group_size, weight_type)
-        layer = cls(count, hidden, intermediate, activation=activation, device="meta")
+        layer = cls(*down.shape, activation=activation, gate=gate, weights_on_input=weights_on_input, device="meta")
         layer._weight_dtype = down.dtype
-        for name, matrices in (("gate_up", gate_up.unflatten(1, (2, -1))), ("down", down)):
+        for name, bias, weight in (("gate_up_bias", gate_up_bias, gate_up), ("down_bias", down_bias, down)):
+            if bias is not None:
+                check_bias(bias, weight.shape[:2], weight.device)
+                layer.register_parameter(name, bias_parameter(bias))
+        scheme = (*resolve_scheme(bits, group_size, weight_type), symmetric, weight_type)
+        for prefix, matrices in zip(
+            stack_prefixes(activation), (gate_up.unflatten(1, (halves, -1)), down), strict=True
+        ):
             try:
-                layer._set_packed(
-                    f"{name}_", _quantized_stack(matrices.detach(), bits, group_size, symmetric, weight_type)
-                )
+                layer._set_packed(prefix, _quantized_stack(matrices.detach(), *scheme))
             except ValueError as error:
-                raise ValueError(f"cannot quantize {name}: {error}") from error
+                raise ValueError(f"cannot quantize {prefix[:-1]}: {error}") from error
         return layer
 
     @property
     def packed(self) -> tuple[PackedWeight, PackedWeight]:
         """All experts' gate_up weights stacked into one, and their down weights into another."""
-        stacks = self._get_packed("gate_up_"), self._get_packed("down_")
+        first, second = self._slots
+        stacks = self._get_packed(first), self._get_packed(second)
         refuse_act_order(stacks)  # the buffers may have been swapped
         return stacks
 
+    @property
+    def mixture(self) -> Mixture:
+        """All that the kernels need of the layer. It shares the layer's tensors."""
+        biases = self.gate_up_bias, self.down_bias
+        return Mixture(*self.packed, self.activation, self.gate, *biases, self.weights_on_input)
+
     def dequantize(self) -> tuple[Tensor, Tensor]:
-        """gate_up [E, 2I, H] and down [E, H, I], as float32."""
-        experts = [
-            Mixture(*self.packed, self.activation).dequantize_expert(expert) for expert in range(self.num_experts)
-        ]
-        return torch.stack([gate_up for gate_up, _ in experts]), torch.stack([down for _, down in experts])
+        """gate_up and down, in float32 and in the shapes that `from_float` takes."""
+        gate_up, down = zip(*map(self.mixture.dequantize_expert, range(self.num_experts)), strict=True)
+        return torch.stack(gate_up), torch.stack(down)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], [..., k] and [..., k] -> [..., H]. An index that names no expert contributes nothing."""
         if needs_rounding(hidden_states, self._weight_dtype):
             return QuantExperts.forward(self, hidden_states.to(COMPUTE_DTYPE), top_k_index, top_k_weights).float()
-        return run_experts(hidden_states, Mixture(*self.packed, self.activation), top_k_index, top_k_weights)
+        return run_experts(hidden_states, self.mixture, top_k_index, top_k_weights)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        """Release 0.1's pickles lack the gate, the biases and `weights_on_input`."""
+        super().__setstate__({"gate": PLAIN_GATE, "weights_on_input": False} | state)
+        for name in ("gate_up_bias", "down_bias"):
+            self._parameters.setdefault(name, None)
         refuse_act_order(map(self._get_packed, self._slots))
 
     def extra_repr(self) -> str:
+        unusual = {
+            "gate": self.gate != PLAIN_GATE and self.gate,
+            "bias": self.gate_up_bias is not None or self.down_bias is not None,
+            "weights_on_input": self.weights_on_input,
+        }
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
-            f"intermediate_size={self.intermediate_size}, {self._scheme_repr()}, "
-            f"activation={self.activation}"
-        )
+            f"intermediate_size={self.intermediate_size}, {self._scheme_repr()}, activation={self.activation}"
+        ) + "".join(f", {name}={value}" for name, value in unusual.items() if value)
+
+
+def stack_prefixes(activation: str) -> tuple[str, str]:
+    """The starts of the names of the two packed weights' buffers. They follow transformers' float parameters."""
+    return "gate_up_" if is_gated(activation) else "up_", "down_"
 
 
 def _quantized_stack(matrices: Tensor, bits: int, group_size: int, symmetric: bool, weight_type: str) -> PackedWeight:

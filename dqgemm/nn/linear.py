@@ -9,7 +9,7 @@ from dqgemm.gemm.checks import check_bias
 from dqgemm.gemm.linear import linear
 from dqgemm.gemm.operators import dequantize_op
 from dqgemm.nn.float32 import COMPUTE_DTYPE, needs_rounding
-from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.packed_module import PackedModule, bias_parameter
 from dqgemm.nn.weight_view import WeightView
 from dqgemm.quant import PackedWeight, QuantizedWeight, check_packed, dequantize, empty_packed, prepack, quantize
 from dqgemm.quant.header import flatten_weight
@@ -63,7 +63,7 @@ class QuantLinear(PackedModule, nn.Linear):
         layer._set_packed("", packed)
         if bias is not None:
             check_bias(bias, (format.out_features,), packed.words.device)
-            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone(), False)
+            layer.bias = bias_parameter(bias)
         return layer
 
     @classmethod

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # The float tensor that a packed weight replaces, by the prefix of its buffers' names.
-FLOAT_NAMES = {"": "weight", "gate_up_": "gate_up_proj", "down_": "down_proj"}
+FLOAT_NAMES = {"": "weight", "gate_up_": "gate_up_proj", "up_": "up_proj", "down_": "down_proj"}
 
 
 def with_markers(state: dict[str, Tensor]) -> dict[str, Tensor]:

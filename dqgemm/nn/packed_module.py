@@ -140,6 +140,11 @@ class PackedModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
 
+def bias_parameter(bias: Tensor) -> nn.Parameter:
+    """A Parameter is shared, because it may be tied or known to an optimizer. Another tensor is copied and frozen."""
+    return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone(), requires_grad=False)
+
+
 def refuse_act_order(stacks: Iterable[PackedWeight]) -> None:
     for stack in stacks:
         if stack.columns is not None or stack.g_idx is not None:

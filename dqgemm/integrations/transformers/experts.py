@@ -1,94 +1,196 @@
-"""The experts of a mixture, which checkpoints store one by one or stacked, and quantized or not."""
+"""The experts of a mixture, which checkpoints store stacked or one by one, and quantized or not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dqgemm.checkpoints import CheckpointError, Plain, Quantized, blame
+from dqgemm.checkpoints.checkpoint import Stored
 from dqgemm.checkpoints.errors import MissingWeights
-from dqgemm.checkpoints.reader import Scheme, Shape
-from dqgemm.convert.fused_experts import experts_activation
+from dqgemm.checkpoints.reader import Scheme
+from dqgemm.convert.fused_experts import ExpertsForm, replace_experts
 from dqgemm.integrations.modules import SeparateExperts
-from dqgemm.integrations.transformers.names import Weights, expert_names
-from dqgemm.integrations.transformers.steps import Recipe, Step, check_plain, placeholder_options, stored_state
-from dqgemm.nn.experts import QuantExperts
+from dqgemm.integrations.transformers.rows import split_rows
+from dqgemm.integrations.transformers.steps import (
+    Recipe,
+    Step,
+    Weights,
+    check_plain,
+    placeholder_options,
+    stored_state,
+)
+from dqgemm.nn import QuantExperts
 from dqgemm.quant import PackedWeight, shards
 
 
 class Stack:
-    """One of an experts module's two parameters, and the checkpoint's weights that make it up."""
+    """One parameter of a fused experts module, and the names under which a checkpoint may hold it.
 
-    def __init__(self, owner: str, module: Any, prefix: str, weights: Weights) -> None:
-        self.owner, self.prefix, self.name = owner, prefix, f"{owner}.{prefix}proj"
-        self.like: Tensor = getattr(module, f"{prefix}proj")
-        count, hidden, intermediate = module.down_proj.shape
-        is_down = prefix == "down_"
-        self.matrix: Shape = (hidden, intermediate) if is_down else (intermediate, hidden)
-        self.is_stacked = self.name in weights
-        singles = [name for name in expert_names(owner, module) if name.endswith(".down_proj.weight") == is_down]
-        self.names = [self.name] if self.is_stacked else singles
-        self._weights = weights
-        tall = (count * (1 if is_down else 2) * shards.padded_rows(self.matrix[0]), self.matrix[1])
-        self._packed_shape = tall if self.is_stacked else self.matrix
+    That is whole; or as each expert's share, such as `3.gate_up_proj.weight`; or as single projections, such as
+    `3.gate_proj.weight`. `kind` is "weight" or "bias".
+    """
 
-    def schemes(self) -> set[Scheme | None]:
-        """Checks each weight's shape. None stands for float."""
-        schemes: set[Scheme | None] = set()
-        for weight in (self._weights[name] for name in self.names):
-            if isinstance(weight, Plain):
-                check_plain(weight, self.like.shape if self.is_stacked else self.matrix)
-            schemes.add(weight.scheme(self._packed_shape) if isinstance(weight, Quantized) else None)
-        return schemes
+    def __init__(self, owner: str, module: Any, form: ExpertsForm, prefix: str, kind: str) -> None:
+        self.owner, self.form, self.prefix = owner, form, prefix
+        self.rows = form.projections(prefix)
+        self.shape = form.matrix_shape(prefix)
+        parameter = f"{prefix}proj" if kind == "weight" else f"{prefix}proj_bias"
+        self.like: Tensor = getattr(module, parameter)
+        experts = range(form.num_experts)
+        self.whole = f"{owner}.{parameter}"
+        self.shares = [f"{owner}.{expert}.{prefix}proj.{kind}" for expert in experts]
+        self.singles = [f"{owner}.{expert}.{name}.{kind}" for expert, name in product(experts, self.rows)]
+        self.packed_bias = f"{owner}.{'down' if prefix == 'down_' else 'gate_up'}_bias"  # QuantExperts' name for it
 
-    def merge(self) -> None:
-        """Put one float weight in the place of the single ones."""
-        parts: list[Any] = [self._weights.pop(name) for name in self.names]
-        keys = [key for part in parts for key in part.keys]
-        self._weights[self.name] = Plain(
-            keys, parts[0].where, self.like, lambda: torch.cat([part.load() for part in parts]).view(self.like.shape)
-        )
+    def is_packed(self, weights: Weights) -> bool:
+        """Whether the checkpoint has it as one tall weight, which is how we store it."""
+        weight = weights.get(self.whole)
+        return isinstance(weight, Quantized) and weight.expert_count is None
 
-    def step(self, recipe: Recipe, scheme: Scheme) -> Step:
-        parts = [self._weights.pop(name) for name in self.names]
+    def split(self, weights: Weights, keep_float_whole: bool = False) -> None:
+        """Replace it in `weights` by single projections, and check that none is missing. Nothing is read yet."""
+        if isinstance(whole := weights.get(self.whole), Plain):
+            check_plain(whole, self.like.shape)
+            if keep_float_whole:
+                return
+        if whole is not None:
+            self._replace(weights, self.whole, self.shares, self._shares_of(whole))
+        for expert, name in enumerate(self.shares):
+            if len(self.rows) > 1 and name in weights:
+                singles = self.singles[expert * len(self.rows) : (expert + 1) * len(self.rows)]
+                self._replace(weights, name, singles, self._singles_of(weights[name]))
+        if missing := [name for name in self.singles if name not in weights]:
+            raise MissingWeights(missing)
+        for name in self.singles:
+            if isinstance(single := weights[name], Plain):
+                check_plain(single, self.shape[: self.like.dim() - 1])
+
+    def schemes(self, weights: Weights) -> set[Scheme | None]:
+        """None stands for float."""
+        sources, shape = self._sources(weights)
+        return {weight.scheme(shape) if isinstance(weight, Quantized) else None for weight in map(weights.get, sources)}
+
+    def merge(self, weights: Weights, for_packed_experts: bool = False) -> None:
+        """Replace its float singles in `weights` by the float module's parameter, or by a QuantExperts' bias."""
+        parts: list[Any] = [weights.pop(name) for name in self.singles]
+
+        def load() -> Tensor:
+            if for_packed_experts:
+                return torch.cat([part.load() for part in parts]).view(self.like.shape)
+            merged = torch.empty(self.like.shape, dtype=parts[0].like.dtype, device="cpu")
+            for view, part in zip(self._views(merged), parts, strict=True):
+                view.copy_(part.load())
+            return merged
+
+        name = self.packed_bias if for_packed_experts else self.whole
+        weights[name] = Plain(_keys(parts), parts[0].where, self.like, load)
+
+    def step(self, weights: Weights, recipe: Recipe, scheme: Scheme) -> Step:
+        sources, shape = self._sources(weights)
+        parts = [weights.pop(name) for name in sources]
 
         def matrices(device: torch.device) -> Iterator[PackedWeight]:
             for part in parts:
                 if isinstance(part, Quantized):
-                    yield part.load(self._packed_shape, device)
-                else:
-                    for matrix in part.load().reshape(-1, *self.matrix):
-                        yield recipe.pack(self.owner, part, matrix.to(device))
+                    yield part.load(shape, device)
+                    continue
+                values = part.load()
+                for matrix in self._views(values) if values.dim() == 3 else [values]:
+                    yield recipe.pack(self.owner, part, matrix.to(device))
 
         def run(device: torch.device) -> dict[str, Tensor]:
             return stored_state(f"{self.owner}.{self.prefix}", shards.stack(list(matrices(device))))
 
-        return Step(self.owner, [key for part in parts for key in part.keys], run, scheme)
+        return Step(self.owner, _keys(parts), run, scheme)
+
+    def _sources(self, weights: Weights) -> tuple[list[str], tuple[int, int]]:
+        """The names that it has now, and the shape of those that are quantized."""
+        if self.whole not in weights:
+            return self.singles, self.shape
+        return [self.whole], (len(self.singles) * shards.padded_rows(self.shape[0]), self.shape[1])
+
+    def _views(self, whole: Tensor) -> Iterator[Tensor]:
+        """The single projections within the float module's parameter."""
+        return (share[rows] for share, rows in product(self.form.by_rows(whole), self.rows.values()))
+
+    def _shares_of(self, whole: Plain | Quantized) -> list[Plain] | list[Quantized]:
+        experts = range(self.form.num_experts)
+        if isinstance(whole, Plain):
+            by_rows = Plain(
+                whole.keys, whole.where, self.form.by_rows(whole.like), lambda: self.form.by_rows(whole.load())
+            )
+            return [_indexed(by_rows, expert) for expert in experts]
+        if whole.expert_count != len(experts):
+            raise CheckpointError(f"{whole.where}: it has {whole.expert_count} experts, not {len(experts)}")
+        shape = len(self.rows) * self.shape[0], self.shape[1]
+        return [whole.expert(expert, shape, self.form.is_transposed) for expert in experts]
+
+    def _singles_of(self, share: Plain | Quantized) -> list[Plain] | list[Quantized]:
+        if isinstance(share, Plain):
+            check_plain(share, self.form.by_rows(self.like).shape[1:])
+            return [_indexed(share, rows) for rows in self.rows.values()]
+        return [split_rows(share, len(self.rows), index, self.form.is_interleaved) for index in range(len(self.rows))]
+
+    @staticmethod
+    def _replace(weights: Weights, old: str, names: list[str], parts: Iterable[Plain | Quantized]) -> None:
+        where = weights.pop(old).where
+        for name, part in zip(names, parts, strict=True):
+            if weights.setdefault(name, part) is not part:
+                raise CheckpointError(f"{weights[name].where}: it is also part of {where}")
 
 
-def plan_experts(model: Any, name: str, weights: Weights, recipe: Recipe, quantize: bool) -> list[Step]:
+def stacks_of(owner: str, module: Any, form: ExpertsForm, kind: str) -> list[Stack]:
+    is_present = kind == "weight" or form.has_bias
+    return [Stack(owner, module, form, prefix, kind) for prefix in form.prefixes if is_present]
+
+
+def stored_names(owner: str, module: Any, form: ExpertsForm) -> Iterator[str]:
+    """Every name that a part of these experts may have in a checkpoint, but not in the float model."""
+    for stack in stacks_of(owner, module, form, "weight") + stacks_of(owner, module, form, "bias"):
+        yield from (*stack.shares, *stack.singles, stack.packed_bias)
+
+
+def plan_experts(
+    model: Any, name: str, form: ExpertsForm, weights: Weights, recipe: Recipe, quantize: bool
+) -> list[Step]:
     """Replace the module as its weights require. The weights that get no step here stay in `weights`."""
     module = model.get_submodule(name)
-    stacks = [Stack(name, module, prefix, weights) for prefix in ("gate_up_", "down_")]
-    names = [name for stack in stacks for name in stack.names]
-    if missing := [name for name in names if name not in weights]:
-        raise MissingWeights(missing)
-    where = weights[names[0]].where
-    scheme, *others = stacks[0].schemes() | stacks[1].schemes()
+    stacks, biases = (stacks_of(name, module, form, kind) for kind in ("weight", "bias"))
+    packed = [stack for stack in stacks if stack.is_packed(weights)]
+    for stack in stacks:
+        if stack not in packed:
+            stack.split(weights, keep_float_whole=True)
+    where = next(weights[key].where for key in (stacks[0].whole, stacks[0].singles[0]) if key in weights)
+    scheme, *others = stacks[0].schemes(weights) | stacks[1].schemes(weights)
 
     if others or (scheme and scheme.act_order):
-        if any(stack.is_stacked for stack in stacks):
+        if packed:
             raise CheckpointError(f"{where}: stacked experts must have one format, without act-order")
-        model.set_submodule(name, SeparateExperts(module))
+        for stack in stacks + biases:
+            stack.split(weights)
+        replace_experts(model, name, SeparateExperts(form, module.down_proj.dtype))
         return []
-    if scheme is None and not quantize:
-        for stack in stacks:
-            if not stack.is_stacked:
-                stack.merge()
+
+    stays_float = scheme is None and not quantize
+    for stack in [*stacks, *biases] if stays_float else biases:
+        if (stack.whole if stays_float else stack.packed_bias) not in weights:
+            stack.split(weights)
+            stack.merge(weights, for_packed_experts=not stays_float)
+    if stays_float:
         return []
     scheme = scheme or recipe.scheme
     with blame(where):
-        options = {"activation": experts_activation(module), **placeholder_options(scheme, module.down_proj.dtype)}
-        model.set_submodule(name, QuantExperts(*module.down_proj.shape, **options))
-    return [stack.step(recipe, scheme) for stack in stacks]
+        options = form.options | placeholder_options(scheme, module.down_proj.dtype)
+        replace_experts(model, name, QuantExperts(*form[:3], bias=form.has_bias, **options))
+    return [stack.step(weights, recipe, scheme) for stack in stacks]
+
+
+def _indexed(weight: Plain, index: int | slice) -> Plain:
+    return Plain(weight.keys, weight.where, weight.like[index], lambda: weight.load()[index].contiguous())
+
+
+def _keys(parts: Iterable[Stored]) -> list[str]:
+    return list(dict.fromkeys(key for part in parts for key in part.keys))

@@ -8,40 +8,51 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Chunk,
+    Concatenate,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from dqgemm.checkpoints import Checkpoint, CheckpointError, Plain, Quantized, blame
 from dqgemm.checkpoints.native import NativeReader
-from dqgemm.convert.fused_experts import experts_activation
-from dqgemm.integrations.modules import PROJECTIONS
+from dqgemm.convert.fused_experts import experts_form
+from dqgemm.integrations.transformers.experts import stored_names
+from dqgemm.integrations.transformers.rows import join_rows, split_rows
+from dqgemm.integrations.transformers.steps import Weights
 
-Weights = dict[str, Plain | Quantized]
-
-_MIXTRAL_PROJECTIONS = dict(zip(("w1", "w3", "w2"), PROJECTIONS, strict=True))
+_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MIXTRAL_NAME = re.compile(r"(?<=\d\.)w[123](?=\.weight$)")
+_PLURAL_NAME = re.compile(r"\.(gate_up_proj|down_proj)s\.(\d+)\.")  # quantizers' lists of gpt-oss's experts
 
 
 def by_model_name(checkpoint: Checkpoint, model: Any, conversions: Sequence[Any]) -> Weights:
     """The weights under the names of the model's state dict, except for experts that are stored one by one.
 
-    Those are not merged yet, and have the names of `expert_names`. A weight that has no place keeps its own name.
+    Those are not merged yet, and have the names of `stored_names`. A weight that has no place keeps its own name.
     """
     conversions = deepcopy(conversions)  # they remember what they have matched
     renamings = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in conversions if isinstance(rule, WeightConverter)]
     state = dict.fromkeys(model.state_dict(), True)
-    singles = dict.fromkeys(
-        (name for owner, module in model.named_modules() for name in expert_names(owner, module)), True
-    )
+    expert_parts = {
+        name: True
+        for owner, module in model.named_modules()
+        if (form := experts_form(module))
+        for name in stored_names(owner, module, form)
+    }
 
-    def place(key: str, is_native: bool) -> tuple[str, str | None]:
+    def place(key: str, is_converted: bool) -> tuple[str, str | None]:
         """The name, and the pattern of the converter that leads there."""
-        if is_native and key in state:
+        if is_converted and (key in state or key in expert_parts):
             return key, None
         respelled = _MIXTRAL_NAME.sub(lambda match: _MIXTRAL_PROJECTIONS[match[0]], key)
         for spelling, rules, targets in (
-            (respelled, (renamings, []), singles),
-            (key, (renamings, [] if is_native else converters), state),
+            (_PLURAL_NAME.sub(r".\2.\1.", respelled), (renamings, []), expert_parts),
+            (key, (renamings, [] if is_converted else converters), state),
             (key, ([], []), state),
         ):
             name, pattern = rename_source_key(spelling, *rules, model.base_model_prefix, targets)
@@ -50,29 +61,44 @@ def by_model_name(checkpoint: Checkpoint, model: Any, conversions: Sequence[Any]
         return key, None
 
     weights: Weights = {}
-    inputs: defaultdict[str, list[tuple[str, Plain]]] = defaultdict(list)
+    inputs: defaultdict[str, list[tuple[str, Any]]] = defaultdict(list)
     for key, weight in sorted(checkpoint.weights.items(), key=lambda item: dot_natural_key(item[0])):
         reader = weight.reader if isinstance(weight, Quantized) else checkpoint.reader
-        name, pattern = place(key, isinstance(reader, NativeReader))  # we write weights that are converted already
-        if pattern is None:
-            if weights.setdefault(name, weight) is not weight:
-                raise CheckpointError(f"{weight.where}: it is a second {name}, after {weights[name].keys[0]}")
-        elif isinstance(weight, Plain):
+        # We write weights that are converted already, and a reader itself transposes a quantized stack of experts.
+        is_stack = isinstance(weight, Quantized) and weight.expert_count is not None
+        name, pattern = place(key, is_stack or isinstance(reader, NativeReader))
+        if pattern is not None:
             inputs[name].append((pattern, weight))
-        else:
-            raise CheckpointError(f"{weight.where}: it is quantized, but transformers must rearrange it into {name}")
+        elif weights.setdefault(name, weight) is not weight:
+            raise CheckpointError(f"{weight.where}: it is a second {name}, after {weights[name].keys[0]}")
 
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     original = deepcopy(model) if inputs else model  # converters look at layers that are about to be replaced
     for name, sources in inputs.items():
-        weights.update(_converted(original, name, converter_of[sources[0][0]], sources))
+        converter = converter_of[sources[0][0]]
+        if all(isinstance(weight, Plain) for _, weight in sources):
+            weights.update(_converted(original, name, converter, sources))
+        else:
+            weights.update(_rearranged(name, converter, sources))
     return weights
 
 
-def expert_names(owner: str, module: Any) -> list[str]:
-    """Each expert's three weights, if `module` is one that a QuantExperts can replace."""
-    count = len(module.down_proj) if experts_activation(module) else 0
-    return [f"{owner}.{expert}.{projection}.weight" for expert in range(count) for projection in PROJECTIONS]
+def _rearranged(name: str, converter: Any, sources: list[tuple[str, Any]]) -> Weights:
+    """What a converter makes of quantized weights, if it only joins them or splits one evenly, by rows."""
+    by_pattern, targets = dict(sources), converter.target_patterns
+    quantized = [weight for _, weight in sources if isinstance(weight, Quantized)]
+    operation, *more = converter.operations
+    if (
+        not more
+        and getattr(operation, "dim", None) == 0
+        and len(quantized) == len(sources) == len(converter.source_patterns)
+    ):
+        if type(operation) is Concatenate:
+            return {name: join_rows([by_pattern[pattern] for pattern in converter.source_patterns])}
+        if type(operation) is Chunk and targets[0] in name:
+            names = [name.replace(targets[0], target) for target in targets]
+            return {each: split_rows(quantized[0], len(names), index) for index, each in enumerate(names)}
+    raise CheckpointError(f"{quantized[0].where}: it is quantized, but transformers must rearrange it into {name}")
 
 
 def _converted(model: Any, name: str, converter: Any, sources: list[tuple[str, Plain]]) -> Weights:

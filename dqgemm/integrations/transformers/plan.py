@@ -13,8 +13,9 @@ from dqgemm.checkpoints import Checkpoint, CheckpointError, Plain, Quantized, bl
 from dqgemm.checkpoints.awq import AwqReader
 from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import ForeignReader
-from dqgemm.convert.fused_experts import experts_activation
-from dqgemm.convert.model import choose_layers, is_customized
+from dqgemm.convert.float_share import report_float_share
+from dqgemm.convert.fused_experts import can_replace_experts, experts_form, is_fused_experts
+from dqgemm.convert.selection import CUSTOMIZED, TIED, choose_layers, is_customized
 from dqgemm.integrations.modules import ScaledActivation
 from dqgemm.integrations.transformers.experts import plan_experts
 from dqgemm.integrations.transformers.names import by_model_name
@@ -49,11 +50,14 @@ class LoadingPlan:
         self._weights = by_model_name(checkpoint, model, conversions)  # each is removed when it gets its step
         _keep_in_float32(model)
         _simplify_linears(model)
-        self._chosen = set() if checkpoint.is_quantized else _layers_to_quantize(model, recipe)
+        if checkpoint.is_quantized:
+            self._chosen, reasons = set(), _reasons_in_a_quantized_checkpoint(model)
+        else:
+            self._chosen, reasons = _layers_to_quantize(model, recipe)
         try:
             for name, module in list(model.named_modules()):
-                if experts_activation(module):
-                    self.steps += plan_experts(model, name, self._weights, recipe, quantize=name in self._chosen)
+                if (form := experts_form(module)) and can_replace_experts(model, name):
+                    self.steps += plan_experts(model, name, form, self._weights, recipe, name in self._chosen)
             for name, module in list(model.named_modules()):
                 if linear_class(module):
                     self._add_linear(name, module)
@@ -62,10 +66,13 @@ class LoadingPlan:
             self._add_tensors(new_head)
         except MissingWeights as error:
             raise CheckpointError(f"{checkpoint.folder}: {error}") from None
+        self._check_leftovers()
         if checkpoint.is_quantized:
             with blame(checkpoint.folder):
                 check_given_options(recipe.given, self.steps)
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
+        packed = {step.name for step in self.steps if step.scheme}
+        report_float_share(model, {name: reason for name, reason in reasons.items() if name not in packed})
 
     def _add_linear(self, name: str, module: Any) -> None:
         key, (rows, columns) = f"{name}.weight", float_weight(module).shape
@@ -81,7 +88,7 @@ class LoadingPlan:
             layer = QuantLinear(columns, rows, bias=False, **placeholder_options(scheme, module.weight.dtype))
         layer.bias = module.bias
         self._model.set_submodule(name, layer)
-        keys = self._weights.pop(key).keys + (self._spare_bias(name) if layer.bias is None else [])
+        keys = self._weights.pop(key).keys
         self.steps.append(Step(name, keys, lambda device: stored_state(f"{name}.", pack(device)), scheme))
 
     def _untie(self, key: str) -> bool:
@@ -89,13 +96,6 @@ class LoadingPlan:
         if self._model.all_tied_weights_keys.pop(key, None):
             self._model.config.tie_word_embeddings = False
         return key not in self._model.all_tied_weights_keys.values()
-
-    def _spare_bias(self, name: str) -> list[str]:
-        """The keys of the bias of zeros that AutoGPTQ wrote for a layer that has none."""
-        bias = self._weights.pop(f"{name}.bias", None)
-        if isinstance(bias, Plain) and bias.load().float().any():
-            raise CheckpointError(f"{bias.where}: by the config, this layer has no bias")
-        return bias.keys if bias else []
 
     def _scale_activation(self, name: str, module: nn.Module) -> None:
         scales = self._weights[f"{name}.scales"]
@@ -108,7 +108,7 @@ class LoadingPlan:
         slots = {
             name: tensor
             for name, tensor in model.state_dict().items()
-            if name.endswith(".bias") or name.rpartition(".")[0] not in packed
+            if name.endswith("bias") or name.rpartition(".")[0] not in packed
         }
         present = slots.keys() & self._weights.keys()
         present |= {source for target, source in model.all_tied_weights_keys.items() if target in present}
@@ -124,10 +124,19 @@ class LoadingPlan:
         for name, slot in slots.items():
             if weight := self._weights.pop(name, None):
                 self.steps.append(_tensor_step(name, weight, slot))
-        for name, weight in self._weights.items():
-            # Ignoring one of these would change a layer's result.
-            is_awq_scale = name.endswith(".scales") and isinstance(self._reader, AwqReader)
-            if is_awq_scale or (isinstance(self._reader, ForeignReader) and name.rpartition(".")[0] in packed):
+
+    def _check_leftovers(self) -> None:
+        """Ignoring another tool's tensor that belongs to a quantized layer would change that layer's result."""
+        steps = {key.rpartition(".")[0]: step for step in self.steps if step.scheme for key in step.keys}
+        for name, weight in list(self._weights.items()):
+            step = steps.get(weight.keys[0].rpartition(".")[0])
+            if step and isinstance(weight, Plain) and name.endswith(".bias"):
+                if weight.load().float().any():
+                    raise CheckpointError(f"{weight.where}: by the config, this layer has no bias")
+                step.keys.extend(self._weights.pop(name).keys)  # AutoGPTQ wrote zeros for a layer without a bias
+            elif (step and isinstance(self._reader, ForeignReader)) or (
+                name.endswith(".scales") and isinstance(self._reader, AwqReader)
+            ):
                 raise CheckpointError(f"{weight.where}: dqgemm does not know how to apply this tensor")
 
 
@@ -146,11 +155,23 @@ def _simplify_linears(model: nn.Module) -> None:
             module.__class__ = nn.Linear
 
 
-def _layers_to_quantize(model: Any, recipe: Recipe) -> set[str]:
-    """The layers that `quantize_model` would choose. No weight is tied before loading, so names tell which will be."""
+def _layers_to_quantize(model: Any, recipe: Recipe) -> tuple[set[str], dict[str, str]]:
+    """The layers that `quantize_model` would choose, and its reasons for leaving the others.
+
+    No weight is tied before loading, so names tell which will be.
+    """
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    layers = choose_layers(model, recipe.skip)
-    return {name for name, *aliases in layers if not aliases and f"{name}.weight" not in tied}
+    layers, reasons = choose_layers(model, recipe.skip)
+    reasons |= {name: TIED for name, *aliases in layers if aliases or f"{name}.weight" in tied}
+    return {name for name, *_ in layers if name not in reasons}, reasons
+
+
+def _reasons_in_a_quantized_checkpoint(model: nn.Module) -> dict[str, str]:
+    return {
+        name: CUSTOMIZED if is_customized(module) else "layers that the checkpoint stores in float"
+        for name, module in model.named_modules()
+        if linear_class(module) or is_fused_experts(module)
+    }
 
 
 def _quantized(recipe: Recipe, name: str, module: nn.Module, weight: Plain, device: torch.device) -> PackedWeight:
@@ -167,9 +188,4 @@ def _tensor_step(name: str, weight: Plain | Quantized, slot: Tensor) -> Step:
     shape = (slot.shape[0], slot.shape[1])
     weight.scheme(shape)
     warnings.warn(f"{name} is dequantized, because it is not the weight of a plain linear layer", stacklevel=1)
-
-    def dequantized(device: torch.device) -> dict[str, Tensor]:
-        packed = weight.load(shape, device)
-        return {name: dequantize(packed).to(packed.format.scale_dtype)}
-
-    return Step(name, weight.keys, dequantized)
+    return Step(name, weight.keys, lambda device: {name: dequantize(weight.load(shape, device)).to(slot.dtype)})

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dqgemm.checkpoints import CheckpointError, Plain, blame
+from dqgemm.checkpoints import CheckpointError, Plain, Quantized, blame
 from dqgemm.checkpoints.reader import Scheme
-from dqgemm.convert.model import Skip
+from dqgemm.convert.selection import Skip
 from dqgemm.nn.markers import with_markers
 from dqgemm.quant import PackedWeight, prepack, quantize
 from dqgemm.quant.formats import codec_class
 from dqgemm.quant.header import packed_state, read_header
 from dqgemm.quant.layout import SCALE_DTYPES
+
+Weights = dict[str, Plain | Quantized]
 
 
 class Step(NamedTuple):

@@ -11,7 +11,7 @@ from dqgemm.checkpoints.awq import AwqReader
 from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
-from dqgemm.convert.model import is_output_or_router
+from dqgemm.convert.selection import is_output_or_router
 from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, quantize
 
 _DTYPES = {
