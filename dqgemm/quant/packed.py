@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from dqgemm.quant.formats import Codec, codec_class
-from dqgemm.quant.layout import CHUNK_COLUMNS as CHUNK_COLUMNS
-from dqgemm.quant.layout import LAYOUT_VERSION as LAYOUT_VERSION
 from dqgemm.quant.layout import PANEL_ROWS, RECORD_COLUMNS
 
 

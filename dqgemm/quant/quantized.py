@@ -8,10 +8,6 @@ from torch import Tensor
 from dqgemm.quant.formats import check_scheme, codec_class
 from dqgemm.quant.formats.codec import narrowed
 from dqgemm.quant.groups import contiguous_groups, group_count
-from dqgemm.quant.groups import group_width as group_width
-from dqgemm.quant.layout import FLOAT_DTYPES as FLOAT_DTYPES
-from dqgemm.quant.layout import HALF_DTYPES as HALF_DTYPES
-from dqgemm.quant.layout import SCALE_DTYPES as SCALE_DTYPES
 
 
 def check_matrix(name: str, shape: tuple[int, ...]) -> None:
