@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 INT4_GROUP = 32  # features of an int4 cache that share a scale
+MAX_SPLITS = 128  # parts into which a request's keys may be divided
 
 
 class Store(NamedTuple):

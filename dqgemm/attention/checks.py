@@ -15,7 +15,6 @@ ShapePattern = tuple[int | str, ...]  # a name stands for any size
 
 MAX_FEATURES = 256
 MAX_LENGTH = 2**30  # so that a position plus a window fits 32 bits
-MAX_SPLITS = 128
 UNEQUAL_HEADS = ((192, 128),)  # features of keys and of values
 LATENT_HEADS = ((576, 512), (288, 256))  # multi-head latent attention, for decoding only
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dqgemm.attention.call import Append, Keys, Queries, Splits
+from dqgemm.attention.call import MAX_SPLITS, Append, Keys, Queries, Splits
 from dqgemm.attention.checks import (
-    MAX_SPLITS,
     check_count,
     check_device,
     check_index,

@@ -20,8 +20,13 @@ def blank_result(queries: Queries, keys: Keys, splits: Splits, probabilities: bo
     lse = q.new_full((*parts, outer, heads, length), -torch.inf, dtype=torch.float32)
     if not probabilities:
         return Result(out, lse)
-    shape = batch_size(queries), heads, _padded(queries.max_length), _padded(keys.max_length)
-    return Result(out, lse, q.new_zeros(shape))
+    shape = probabilities_shape(queries.max_length, keys.max_length)
+    return Result(out, lse, q.new_zeros(batch_size(queries), heads, *shape))
+
+
+def probabilities_shape(queries: int, keys: int) -> tuple[int, int]:
+    """The rows and columns of one head's returned probabilities, padded as FlashAttention pads them."""
+    return _padded(queries), _padded(keys)
 
 
 def _padded(length: int) -> int:

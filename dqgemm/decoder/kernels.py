@@ -1,6 +1,5 @@
 """The norm between GEMMs and attention. PyTorch's kernels for it would break the chain of launches."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,12 +7,13 @@ import torch
 from torch import Tensor
 
 from dqgemm import _C
-from dqgemm.runtime import Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream
+from dqgemm.runtime import Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream, plan_cache
 from dqgemm.runtime.names import TYPES, instance
 
 VECTOR = 8  # elements in a load; widths and strides are multiples of it
-NORM_THREADS, HELD_VECTORS = 1024, (1, 4)
-WIDEST = NORM_THREADS * VECTOR * max(HELD_VECTORS)
+BLOCK_WIDTH = 1024 * VECTOR  # elements that the largest block loads at once
+HELD_VECTORS = (1, 4)  # how many vectors each thread keeps in registers; there is a kernel for each
+WIDEST = BLOCK_WIDTH * max(HELD_VECTORS)
 
 
 class RmsNorm(Struct, pointers=("x", "addend", "gain", "out")):
@@ -44,20 +44,23 @@ class Norm(NamedTuple):
 
 
 def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:
-    return [_norm_kernel(dtype, held) for dtype in dtypes for held in HELD_VECTORS]
+    return [norm_kernel(dtype, held * BLOCK_WIDTH) for dtype in dtypes for held in HELD_VECTORS]
 
 
-def _norm_kernel(dtype: torch.dtype, held: int) -> Kernel:
-    return Kernel("decoder/rms_norm.cuh", instance("rms_norm", TYPES[dtype], held), RmsNorm)
+def norm_kernel(dtype: torch.dtype, width: int) -> Kernel:
+    return Kernel("decoder/rms_norm.cuh", instance("rms_norm", TYPES[dtype], _held_vectors(width)), RmsNorm)
 
 
-@functools.lru_cache(maxsize=4096)
+def _held_vectors(width: int) -> int:
+    return min(held for held in HELD_VECTORS if width <= held * BLOCK_WIDTH)
+
+
+@plan_cache
 def _bind_norm(
     dtype: torch.dtype, tokens: int, groups: int, width: int, x_stride: int, out_stride: int, epsilon: float, index: int
 ) -> _C.Launch:
-    held = min(held for held in HELD_VECTORS if width <= held * NORM_THREADS * VECTOR)
     arguments = RmsNorm(
         x_stride=x_stride // VECTOR, out_stride=out_stride // VECTOR, width=width // VECTOR, epsilon=epsilon
     )
-    threads = 32 * ceil_div(width, 32 * held * VECTOR)
-    return bind_kernel(_norm_kernel(dtype, held), index, (tokens, groups), threads, arguments)
+    threads = 32 * ceil_div(width, 32 * _held_vectors(width) * VECTOR)
+    return bind_kernel(norm_kernel(dtype, width), index, (tokens, groups), threads, arguments)

@@ -11,7 +11,6 @@ from dqgemm.attention import QuantizedKV
 from dqgemm.attention.cuda import backend
 from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS
 from dqgemm.attention.cuda.plan import OPEN, plan
-from dqgemm.decoder.kernels import Norm
 from tests.attention.tensors import BF16, F32
 from tests.runtime.mock_gpu import AMPERE, HOPPER, Map
 
@@ -257,14 +256,3 @@ def test_a_warm_call_plans_nothing_and_takes_its_own_pointers(gpu, plans):
         addresses = [tensor.data_ptr() for tensor in tensors]
         assert [launched.arguments[name] for name in "qkv"] == [one.base for one in launched.maps] == addresses
     assert len(plans) == 1
-
-
-def test_the_decoders_norm(gpu):
-    (x, addend), out = spaced(2, 7, 3 * 520, gap=1), spaced(7, 3 * 520, gap=2)
-    gain = torch.empty(3, 520, dtype=BF16)
-    Norm(gain, 0.25)(x, addend, out)
-
-    (launched,) = gpu.launches()
-    in_vectors = {"x_stride": 3 * 65 + 1, "out_stride": 3 * 65 + 2, "width": 65}
-    assert launched.arguments == pointers(x=x, addend=addend, gain=gain, out=out) | in_vectors | {"epsilon": 0.25}
-    assert (launched.grid, launched.threads) == ((7, 3), 96)

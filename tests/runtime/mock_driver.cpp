@@ -11,7 +11,6 @@
 namespace {
 
 constexpr int kCapability[] = {90, 86, 75, 90}, kSms[] = {12, 12, 12, 132}, kSharedKb[] = {100, 100, 100, 228};
-constexpr int kStaticShared = 1024;
 constexpr int kMaps = 3;
 
 struct Function {
@@ -52,6 +51,7 @@ int mock_init_result = CUDA_SUCCESS;
 int mock_init_calls = 0;
 int mock_launch_result = CUDA_SUCCESS;
 int mock_capturing = 0;
+int mock_static_shared = 1024;
 int mock_struct_bytes = 32;  // of the first parameter of the next kernel that is loaded
 
 int mock_launch_count() { return launches.size(); }
@@ -126,11 +126,11 @@ CUresult cuModuleGetFunction(CUfunction* handle, CUmodule module, const char* sy
   return give(handle, new Function{CUcontext(module), symbol, size_t(mock_struct_bytes)});
 }
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
-  return which == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? give(value, kStaticShared) : CUDA_ERROR_INVALID_VALUE;
+  return which == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? give(value, mock_static_shared) : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute which, int value) {
   const int most = (kSharedKb[long(function(handle).context) - 100] - 1) << 10;
-  const bool valid = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value + kStaticShared <= most;
+  const bool valid = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value + mock_static_shared <= most;
   return valid ? give(&function(handle).dynamic_shared, value) : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuFuncGetParamInfo(CUfunction handle, size_t, size_t* offset, size_t* size) {

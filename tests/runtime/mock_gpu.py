@@ -19,6 +19,7 @@ STREAM = 77
 
 driver = ctypes.CDLL("libcuda.so.1")
 driver.mock_launch.restype = ctypes.c_char_p
+ctypes.c_int.in_dll(driver, "mock_static_shared").value = 0  # test_build.py checks the real kernels' own
 _loaded: list[Kernel] = []  # a kernel's symbol is its index here
 
 

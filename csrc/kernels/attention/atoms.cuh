@@ -17,7 +17,7 @@ struct AtomTile {
     return (vector / kAtomVectors * Rows + row) * kAtomBytes + (vector % kAtomVectors ^ swizzle) * 16;
   }
 
-  // The swizzle repeats every 8 rows, so a whole number of those is a plain distance.
+  // The bytes to the same vector `rows` further down. `rows` is a multiple of 8, after which the swizzle repeats.
   static constexpr int rows_down(int rows) { return rows * kAtomBytes; }
 };
 

@@ -157,8 +157,8 @@ class KeyLoader {
       if (kVectors % kRowLanes && vector >= kVectors) break;
       // Only the last 64 features can be padding.
       const bool real = Tile::kQuantized || (first + kRowLanes) * 8 <= Features - 64 || vector * kPerVector < features;
-      // Decoding reads each row once, or in several blocks at the same time, so L2 may evict it first. That does not
-      // hold for rows that share a cache line with another head's.
+      // A decode step does not come back to a row, so the row is marked to leave L2 first. A row that shares a cache
+      // line with another head's is not marked, because that head's block may need the line later.
       constexpr bool kOnce = Tile::kSplits && kVectors * 16 % kRowBytes == 0;
       (kOnce ? stream_or_zero : copy_or_zero<>)(tile + Layout::offset(row, vector), from + vector * 16,
                                                 present && real);

@@ -6,6 +6,7 @@
 
 namespace dq {
 
+// A row in global memory, with the rotary embedding that is applied as it is read.
 template <class T>
 struct RotatedRow {
   const T* row;
@@ -22,7 +23,8 @@ struct RotatedRow {
     interleaved = p.interleaved;
   }
 
-  // The loads are predicated. With branches they would wait for each other, and memory latency is all the time here.
+  // One feature of the row, rotated. Its four loads are predicated, so that they are in flight together. Behind
+  // branches each would wait for the one before, and an append's time is nearly all memory latency.
   __device__ T at(int feature, int features) const {
     const bool turns = feature < 2 * pairs, second = interleaved ? feature % 2 : feature >= pairs;
     const int pair = interleaved ? feature / 2 : feature - second * pairs, distance = interleaved ? 1 : pairs;
@@ -60,7 +62,7 @@ struct WarpRow {
     }
   }
 
-  // A NaN makes its group's scale NaN, so that it is not silently lost.
+  // Stores the row, quantized if Bits is under 16. A NaN makes its group's scale NaN, so that it is not silently lost.
   template <int Bits>
   __device__ void write(int features, char* to, char* scales) const {
     const int lane = threadIdx.x % 32;

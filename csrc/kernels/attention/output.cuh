@@ -14,8 +14,9 @@ struct Destination {
   bool with_sink;  // only one of a request's parts counts the sink
 };
 
-// Values that were unpacked from codes come Spread features to a column: a lane then holds 2 * Spread adjacent
-// features across Spread accumulator blocks. Spread is 1 for 16-bit values.
+// Stores one of a lane's two rows. Spread is the number of features in 16 bits of the cache: 1, or 2 for int8 and 4 for
+// int4. ldmatrix moves 16 bits as one element, so a lane ends up with 2 * Spread adjacent features, which lie in
+// Spread consecutive blocks of its accumulators.
 template <int Spread, class Out, int Count>
 __device__ void store_row(Out* to, bool real, int features, const float (&values)[Count], int row, float factor) {
   const auto value = [&](int block, int feature) {

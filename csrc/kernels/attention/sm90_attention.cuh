@@ -19,7 +19,7 @@ template <class Element, int KeyFeatures, int ValueFeatures, bool Paged, Mode Ho
 struct HopperTile {
   using T = Element;
   static constexpr bool kPaged = Paged;
-  static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // only these have registers to spare
+  static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // only these tiles have the registers
   static constexpr bool kRescalesLazily = ValueFeatures > 64;
   static constexpr Mode kMode = How;
   static constexpr int kGroups = Groups, kKeys = BlockKeys, kStages = Stages, kThreads = 128 * (Groups + 1);
@@ -44,7 +44,7 @@ struct HopperTile {
     Values values[Stages];
     Barriers<1> query_ring;
     Barriers<Stages> key_ring, value_ring;
-    AttentionWork work[2];  // from the producer, with each tile's queries; one without tokens ends the block
+    AttentionWork work[2];  // the producer sends one with each tile's queries, and one without tokens to stop
   };
 };
 
@@ -111,7 +111,7 @@ class Producer {
     }
   }
 
-  // A place that is not present lies outside the tensor map, which gives zeros.
+  // Copies a block of keys or values. A place that is not present lies outside the tensor map, so TMA gives zeros.
   template <class Rows, class Ring>
   __device__ void load(const AttentionWork& work, int block, const TensorMap& map, Rows* stages, Ring& ring,
                        RingCursor& cursor) {
@@ -186,7 +186,8 @@ class Consumer {
       if (!unmasked.contains(key, Tile::kKeys)) strip.mask(p_, scores, key);
       softmax.update(scores, strip.to_log2(p_), corrections);
       pin(scores);
-      // Waiting for the next keys here ends the basic block; ptxas would otherwise wait for P V before the softmax.
+      // The wait for the next keys stands here because it ends the basic block. Without it, ptxas moves the wait for
+      // P V ahead of the softmax, and the two no longer overlap.
       if (key > first_key) acquire(shared_.keys, shared_.key_ring, keys_);
     };
     cute::warpgroup_wait<0>();

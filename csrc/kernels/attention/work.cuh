@@ -60,9 +60,9 @@ __device__ inline int first_packed_tile(const Attention& p, int r) {
 __device__ inline AttentionWork locate(const Attention& p, unsigned tile, int block_keys) {
   const unsigned head_groups = p.heads / p.pack, all = p.packed_tiles ? head_groups : head_groups * p.batch;
   const unsigned first = min(tile / p.token_tiles, all - p.mixed), within = tile - first * p.token_tiles;
-  const unsigned width = first < all - p.mixed ? 1 : p.mixed, unit = first + within % width;
-  int r = unit / head_groups, token_tile = p.token_tiles - 1 - within / width;
-  if (p.packed_tiles) {
+  const unsigned width = first < all - p.mixed ? 1 : p.mixed, group = first + within % width;
+  int r = group / head_groups, token_tile = p.token_tiles - 1 - within / width;
+  if (p.packed_tiles) {  // bisect for the request that owns this tile
     for (int end = p.batch; end - r > 1;) {
       const int middle = (r + end) / 2;
       if (first_packed_tile(p, middle) <= token_tile) r = middle;
@@ -70,7 +70,7 @@ __device__ inline AttentionWork locate(const Attention& p, unsigned tile, int bl
     }
     token_tile -= first_packed_tile(p, r);
   }
-  AttentionWork work(p, r, unit % head_groups, max(token_tile, 0), block_keys);
+  AttentionWork work(p, r, group % head_groups, max(token_tile, 0), block_keys);
   if (token_tile < 0) work.tokens = 0;
   return work;
 }

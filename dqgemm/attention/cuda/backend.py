@@ -10,10 +10,11 @@ from torch import Tensor
 from dqgemm import _C
 from dqgemm.attention.call import Append, Keys, Queries, Result, Scores, Splits
 from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS, MERGE_POINTERS, Merge
-from dqgemm.attention.cuda.launch import bind_append, bind_attention, bind_merge, probabilities_shape
+from dqgemm.attention.cuda.launch import bind_append, bind_attention, bind_merge
 from dqgemm.attention.cuda.plan import AttentionPlan, Workload, plan
 from dqgemm.attention.cuda.signature import NewRows, Signature, new_rows_of, signature_of
 from dqgemm.attention.cuda.tiles import Mode
+from dqgemm.attention.results import probabilities_shape
 from dqgemm.runtime import current_stream, device_facts, plan_cache, wants_multistage
 
 # These take tensors by name, and give them in the order of the kernel's pointers.
@@ -50,7 +51,9 @@ def attend(
     partial_out, partial_lse = results(slots, workload.max_queries, torch.float32) if slots else _NO_RESULT
     counts_differ = steps.merge and (steps.plan.split_target or workload.fixed_splits)
     parts = q.new_empty(workload.batch, 2, dtype=torch.int32) if counts_differ else None
-    shown = q.new_zeros(workload.batch, heads, *probabilities_shape(workload)) if probabilities else None
+    shown = None
+    if probabilities:
+        shown = q.new_zeros(workload.batch, heads, *probabilities_shape(workload.max_queries, workload.max_keys))
     tensors = {
         "q": q,
         "k": keys.k.data,

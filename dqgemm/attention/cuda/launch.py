@@ -4,10 +4,11 @@ import torch
 
 from dqgemm import _C
 from dqgemm.attention.cuda import arguments
-from dqgemm.attention.cuda.plan import OPEN, AttentionPlan, Workload
+from dqgemm.attention.cuda.plan import OPEN, AttentionPlan
 from dqgemm.attention.cuda.signature import NewRows, Signature
 from dqgemm.attention.cuda.tiles import ATOM_FEATURES
 from dqgemm.attention.cuda.variants import append_kernel, attention_kernel, merge_kernel
+from dqgemm.attention.results import probabilities_shape
 from dqgemm.runtime import Device, bind_kernel, ceil_div, device_facts
 
 APPEND_WARPS = 4
@@ -15,22 +16,15 @@ MOST_MERGE_WARPS = 8
 PARTS_IN_FLIGHT = 8  # that one warp of the merge kernel loads at once
 
 
-def probabilities_shape(workload: Workload) -> tuple[int, int]:
-    return ceil_div(workload.max_queries, 128) * 128, ceil_div(workload.max_keys, 128) * 128
-
-
 def attention_arguments(signature: Signature, plan: AttentionPlan, new: NewRows, device: Device) -> arguments.Attention:
     q, k, v, k_scales, v_scales, new_k, new_v = (
         arguments.Strides(outer=outer, inner=inner, head=head)
         for outer, inner, head in (*signature.strides, new.k_strides, new.v_strides)
     )
-    workload, (_, q_inner, _, key_features), (outer, inner, _, _) = (
-        signature.workload(),
-        signature.q_shape,
-        signature.store_shape,
-    )
+    (_, q_inner, _, key_features), (outer, inner, _, _) = signature.q_shape, signature.store_shape
+    workload = signature.workload()
     capacity = inner * signature.table_shape[-1] if signature.table_shape else inner
-    probability_rows, probability_columns = probabilities_shape(workload)
+    probability_rows, probability_columns = probabilities_shape(workload.max_queries, workload.max_keys)
     prefetch_blocks, prefetch_keys = plan.tile.prefetch(plan.variant, plan.tiles, device)
     rotary_positions, rotary_pairs = new.rotary_shape
     return arguments.Attention(

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from dqgemm.attention.call import MAX_SPLITS
 from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
     Mode,
@@ -14,7 +15,6 @@ from dqgemm.attention.cuda.tiles import (
 )
 from dqgemm.runtime import Device, ceil_div
 
-MOST_SPLITS = 128
 DECODE_ROWS = 16  # query rows to a KV head that fit one decode tile
 MOST_DECODE_ROWS = 128  # with up to this many rows, splitting the keys is faster than leaving SMs idle
 MOST_BALANCED = 512  # requests whose keys are split by length, for which every block reads all their lengths
@@ -74,7 +74,8 @@ def plan(workload: Workload, device: Device, multistage: bool = False) -> Attent
     hopper = device.arch == "sm_90a" and not multistage
     if variant.key_features > WIDEST_FOR_ONE_WARP:
         return _plan_decode(workload, device, hopper)
-    # Narrow heads need no kernel for shared values, nor codes one without pages, so there are fewer to compile.
+    # To have fewer kernels to compile, narrow heads load their values even if those lie within the keys, and a
+    # quantized cache uses the paged kernel even if it is contiguous.
     variant = variant._replace(values_in_keys=False, paged=variant.paged or variant.bits < 16)
     workload = workload._replace(variant=variant)
     if workload.fixed_splits:
@@ -105,16 +106,16 @@ def plan_with(tile: Tile, workload: Workload, device: Device) -> AttentionPlan:
     # Heads share a tile where that needs fewer tiles: for short queries, which would leave most of one empty.
     packs = [pack for pack in range(1, min(workload.group, tile.rows) + 1) if workload.group % pack == 0]
     pack = min(packs, key=lambda pack: token_tiles(pack) / pack)
-    units = workload.heads // pack * (1 if workload.packed_queries else workload.batch)
-    uneven = workload.right != OPEN
-    mixed = min(units, ceil_div(BALANCING_WAVES * device.sm_count, token_tiles(pack))) if uneven else 1
+    head_groups = workload.heads // pack * (1 if workload.packed_queries else workload.batch)
+    uneven = workload.right != OPEN  # later queries see more keys, so tiles differ in length
+    mixed = min(head_groups, ceil_div(BALANCING_WAVES * device.sm_count, token_tiles(pack))) if uneven else 1
     return AttentionPlan(
         variant=workload.variant,
         tile=tile,
         pack=pack,
         token_tiles=token_tiles(pack),
         mixed=mixed,
-        tiles=units * token_tiles(pack),
+        tiles=head_groups * token_tiles(pack),
     )
 
 
@@ -128,7 +129,9 @@ def _hopper_cost(plan: AttentionPlan, workload: Workload, device: Device) -> flo
             min(workload.max_keys - workload.max_queries // 2, workload.left + workload.right)
             + (tokens + tile.keys) // 2
         )
-    per_tile, per_block, per_key = 96, 24, 72  # fixed costs: the first two counted in keys, the last in rows
+    # Starting a tile costs as much as 96 more keys, and starting a block of keys as much as 24. Loading a key costs as
+    # much as multiplying it by 72 more rows.
+    per_tile, per_block, per_key = 96, 24, 72
     work = (keys + per_tile) * (tile.rows + per_key) * (tile.keys + per_block) / tile.keys
     return work * max(plan.tiles, device.sm_count)
 
@@ -141,17 +144,18 @@ def _plan_decode(workload: Workload, device: Device, hopper: bool) -> AttentionP
 
 
 def with_splits(tile: MultistageTile, workload: Workload, device: Device, has_clusters: bool) -> AttentionPlan:
+    """The plan for a decode tile, with as many splits as give every SM its blocks."""
     whole = plan_with(tile, workload, device)
     if workload.packed_queries:
         return whole
     per_request = whole.tiles // workload.batch
-    target = device.sm_count * tile.blocks_per_sm(whole.variant, device) // per_request
+    target = device.sm_count * tile.blocks_per_sm(whole.variant, device) // per_request  # parts that run at once
     if workload.fixed_splits:
-        most = workload.most_splits or MOST_SPLITS
+        most = workload.most_splits or MAX_SPLITS
         return whole._replace(most_splits=most, slots=most * workload.batch, tiles=most * whole.tiles)
 
     blocks = ceil_div(min(workload.max_keys, workload.left + workload.max_queries), tile.keys)
-    most = min(workload.most_splits or MOST_SPLITS, blocks, target if workload.ragged else target // workload.batch)
+    most = min(workload.most_splits or MAX_SPLITS, blocks, target if workload.ragged else target // workload.batch)
     if most <= 1 or workload.batch > MOST_BALANCED:
         return whole
     if has_clusters and tile.whole_step and workload.max_queries == 1:

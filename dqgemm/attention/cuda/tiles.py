@@ -191,7 +191,7 @@ def prefill_tiles(variant: Variant, device: Device) -> list[MultistageTile]:
         keys = {32: 128, 64: 128, 96: 64, 128: 48} if device.capability <= 90 else {32: 64, 64: 64, 96: 32, 128: 32}
         return [MultistageTile(strips=2, warp_keys=keys[variant.key_features], warps_q=4, resident=2)]
     if variant.bits == 4 and variant.key_features > (128 if device.capability <= 90 else 96):
-        sizes = [(32, 8), (32, 4)]  # every key's scales take registers
+        sizes = [(32, 8), (32, 4)]  # fewer keys, because the scales of each take registers
     else:
         sizes = [(64, 8), (64, 4), (32, 4)]
     return [MultistageTile(strips=1, warp_keys=warp_keys, warps_q=warps) for warp_keys, warps in sizes]
@@ -207,6 +207,7 @@ def decode_tiles(variant: Variant, rows: int, hopper: bool) -> list[MultistageTi
     row_bytes = variant.key_features * variant.bits // 8
     keys = 32 if row_bytes <= 128 and variant.key_features <= 160 else 16  # wider heads leave too few registers
     deepest = 4 if row_bytes <= 64 else 3
-    half = variant.bits < 16 and rows <= 8  # unpacking codes leaves no time for the arithmetic of unused rows
+    # With a quantized cache the kernel is limited by instructions, so it pays to skip the arithmetic of unused rows.
+    half = variant.bits < 16 and rows <= 8
     tile = MultistageTile(strips=1, warp_keys=keys, warps_q=1, resident=2, half=half)
     return [tile._replace(warps_k=warps, stages=stages) for warps, stages in ((4, deepest), (4, 2), (2, 2))]

@@ -1,0 +1,41 @@
+"""What a Decoder hands to the driver. tests/runtime/mock_gpu.py says how these cases are run."""
+
+import pytest
+import torch
+
+from dqgemm.decoder.kernels import Norm
+from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
+from dqgemm.decoder.variants import model_kernels
+from tests.decoder.models import quantized
+from tests.runtime.mock_gpu import AMPERE, HOPPER
+
+
+def test_norm(gpu):
+    x, addend = torch.empty(2, 7, 3 * 520 + 8, dtype=torch.bfloat16)[..., :-8]
+    out, gain = x.new_empty(7, 3 * 520 + 16)[:, :-16], x.new_empty(3, 520)
+    Norm(gain, 0.25)(x, addend, out)
+
+    (launched,) = gpu.launches()
+    pointers = {"x": x.data_ptr(), "addend": addend.data_ptr(), "gain": gain.data_ptr(), "out": out.data_ptr()}
+    in_vectors = {"x_stride": 3 * 65 + 1, "out_stride": 3 * 65 + 2, "width": 65}
+    assert launched.arguments == pointers | in_vectors | {"epsilon": 0.25}
+    assert (launched.grid, launched.threads) == ((7, 3), 96)
+
+
+@pytest.fixture(scope="module", params=[("llama", None), ("qwen2", 4), ("qwen3-moe", 8)], ids=str)
+def built(request):
+    """Built before the `gpu` fixture makes its tensors pass for a GPU's."""
+    name, kv_bits = request.param
+    model = quantized(name, "cpu", torch.bfloat16)
+    return model, kv_bits, Network(model, 64, 1, kv_bits)
+
+
+@pytest.mark.parametrize("card", [HOPPER, AMPERE])
+def test_a_network_launches_exactly_the_listed_kernels(built, gpu, card):
+    (model, kv_bits, network), gpu.index = built, card
+    for requests, tokens, capacity in [(1, 1, 64), (3, 1, 40_000), (1, 8, 2000), (2, 3000, 4096), (1, 9000, 40_000)]:
+        lengths, pages = torch.zeros(requests).int(), torch.zeros(requests, capacity // PAGE_SIZE).int()
+        network.hidden_states(network.embedding.new_empty(requests * tokens, 128), Batch(lengths, pages))
+    own = ("attention/", "decoder/", "experts/router")
+    launched = {launched.kernel for launched in gpu.launches() if launched.kernel.source.startswith(own)}
+    assert launched == set(model_kernels(gpu.device, model, kv_bits))
