@@ -20,6 +20,7 @@ from dqgemm.quant import (
     slice_rows,
     unpack,
 )
+from dqgemm.warmup import warm_up
 
 if TYPE_CHECKING:
     from dqgemm.integrations.quantizer import DqgemmConfig as DqgemmConfig
@@ -43,6 +44,7 @@ __all__ = [
     "slice_columns",
     "slice_rows",
     "unpack",
+    "warm_up",
 ]
 
 # These import transformers, which is optional and slow to import. So `import *` leaves them out.

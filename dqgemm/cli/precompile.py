@@ -4,19 +4,26 @@ import argparse
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from dqgemm import _C
 from dqgemm.attention.cuda import variants as attention_variants
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
-from dqgemm.cli.options import parse_group_size, parse_positive
+from dqgemm.cli.options import parse_group_size, parse_positive, require_transformers
 from dqgemm.decoder import kernels as decoder_kernels
+from dqgemm.decoder.network import Network
+from dqgemm.decoder.support import check_model
 from dqgemm.experts import kernels as experts_kernels
 from dqgemm.gemm.cuda import variants
-from dqgemm.runtime import cache, compile_all, compiler, device_facts
+from dqgemm.quant.formats import WEIGHT_TYPES
+from dqgemm.runtime import cache, compile_all, compiler, device_facts, typical_device
+from dqgemm.runtime.compiler import Job
 from dqgemm.runtime.device import arch_name
+from dqgemm.warmup import module_kernels
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 SCALE_DTYPES = {**DTYPES, "float32": torch.float32}
@@ -26,14 +33,19 @@ SYMMETRIES = {"no": [False], "yes": [True], "both": [False, True]}
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("precompile", help="compile GPU kernels ahead of time; needs no GPU")
     add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a model's name or folder (default: any of the formats below)")
     add("--arch", nargs="+", type=parse_arch, help="such as sm_80 sm_90a (default: this machine's GPUs)")
-    add("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES), help="of the activations (default: both)")
+    add("--dtype", nargs="+", choices=DTYPES, help="of the activations (default: MODEL's, or both)")
     add("--scale-dtype", nargs="+", choices=SCALE_DTYPES, help="of the scales (default: those of --dtype, and float16)")
-    add("--bits", nargs="+", type=int, choices=(4, 8), default=[4], help="default: 4")
-    add("--group-size", nargs="+", type=parse_group_size, default=[128], help="-1 is per channel (default: 128)")
-    add("--symmetric", nargs="?", choices=SYMMETRIES, const="yes", default="no", help="default: no, with zero points")
-    add("--head-size", nargs="+", type=parse_head_size, default=[], help="also attention and Decoder, for these heads")
+    add("--weight-type", nargs="+", choices=WEIGHT_TYPES, help="default: int")
+    add("--bits", nargs="+", type=int, choices=(4, 8), help="default: 4")
+    add("--group-size", nargs="+", type=parse_group_size, help="-1 is per channel (default: 128)")
+    add("--symmetric", nargs="?", choices=SYMMETRIES, const="yes", help="default: no, with zero points")
+    add("--head-size", nargs="+", type=parse_head_size, help="also attention and Decoder, for these heads")
     add("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="of its keys and values (default: 16)")
+    add("--revision", help="a Hub model's branch, tag or commit")
+    add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
+    add("--allow-pickle", action="store_true", help="read pytorch_model.bin if there are no safetensors files")
     add("--jobs", type=parse_positive, help="compilers to run at once (default: one per core)")
     add("--output", type=Path, metavar="FOLDER", help="also write the kernels there, in the form that a wheel ships")
     parser.set_defaults(run=run)
@@ -41,25 +53,64 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     archs = list(dict.fromkeys(arguments.arch or local_archs()))
-    dtypes = [DTYPES[name] for name in arguments.dtype]
-    # GPTQ and AWQ checkpoints have float16 scales, whatever dtype they run in.
-    scale_names = dict.fromkeys(arguments.scale_dtype or [*arguments.dtype, "float16"])
-    scale_dtypes = [SCALE_DTYPES[name] for name in scale_names]
-    formats = (dtypes, arguments.bits, arguments.group_size, SYMMETRIES[arguments.symmetric], scale_dtypes)
-    jobs = list(dict.fromkeys((kernel, arch) for arch in archs for kernel in variants.kernels(arch, *formats)))
-    jobs += ((kernel, arch) for arch in archs for kernel in experts_kernels.kernels(dtypes))
-    if arguments.head_size:
-        heads = (dtypes, arguments.head_size, arguments.kv_bits)
-        jobs += ((kernel, arch) for arch in archs for kernel in attention_variants.kernels(arch, *heads))
-        jobs += ((kernel, arch) for arch in archs for kernel in decoder_kernels.kernels(dtypes))
     folder = writable_destination(arguments.output)
+    jobs = list(dict.fromkeys((format_jobs if arguments.model is None else model_jobs)(arguments, archs)))
 
     print(f"Preparing {len(jobs)} kernels for {', '.join(archs)}", flush=True)
     start = time.perf_counter()
-    compile_all(jobs, arguments.jobs)
+    compile_all(jobs, arguments.jobs, progress=True)
     if arguments.output:
         compiler.export(jobs, folder)
     print(f"{len(jobs)} kernels are ready in {folder} after {time.perf_counter() - start:.0f} s")
+
+
+def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job]:
+    """For any model with one of the formats and head sizes that the options list."""
+    names = arguments.dtype or list(DTYPES)
+    dtypes = [DTYPES[name] for name in names]
+    # GPTQ and AWQ checkpoints have float16 scales, whatever dtype they run in.
+    scale_dtypes = [SCALE_DTYPES[name] for name in dict.fromkeys(arguments.scale_dtype or [*names, "float16"])]
+    schemes = arguments.bits or [4], arguments.group_size or [128], SYMMETRIES[arguments.symmetric or "no"]
+    for arch in archs:
+        kernels = variants.kernels(arch, dtypes, *schemes, scale_dtypes, arguments.weight_type or ["int"])
+        kernels += experts_kernels.kernels(dtypes)
+        if arguments.head_size:
+            kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
+            kernels += decoder_kernels.kernels(dtypes)
+        yield from ((kernel, arch) for kernel in kernels)
+
+
+def model_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job]:
+    """For the model's layers, for attn_implementation="dqgemm", and for a Decoder if one can run the model."""
+    for model in stand_ins(arguments):
+        try:
+            check_model(model, max_length=1)
+            networks = [Network(model, 1, 1, None if bits == 16 else bits) for bits in arguments.kv_bits]
+        except NotImplementedError:
+            networks = []
+        for device in map(typical_device, archs):
+            kernels = [kernel for module in model.modules() for kernel in module_kernels(module, model.dtype, device)]
+            kernels += (kernel for network in networks for kernel in network.kernels(device))
+            yield from ((kernel, device.arch) for kernel in kernels)
+
+
+def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:
+    """One for each dtype that the model is to run in."""
+    if arguments.scale_dtype or arguments.head_size:
+        raise ValueError("MODEL has scales and heads of its own: omit --scale-dtype and --head-size")
+    scheme = arguments.bits, arguments.group_size, SYMMETRIES.get(arguments.symmetric), arguments.weight_type
+    if any(values and len(values) > 1 for values in scheme):
+        raise ValueError("with MODEL, --weight-type, --bits, --group-size and --symmetric take one value each")
+    require_transformers("precompile MODEL")
+    from dqgemm.integrations.quantizer import requested_config
+    from dqgemm.integrations.transformers.source import Source
+    from dqgemm.integrations.transformers.stand_in import stand_in
+
+    config = requested_config(*(values and values[0] for values in scheme))
+    source = Source(arguments.model, arguments.trust_remote_code, arguments.allow_pickle, revision=arguments.revision)
+    on_gpu = source.dtype if source.dtype in DTYPES.values() else torch.bfloat16  # as from_pretrained chooses
+    for dtype in [DTYPES[name] for name in arguments.dtype or ()] or [on_gpu]:
+        yield stand_in(source, config, dtype)
 
 
 def local_archs() -> list[str]:

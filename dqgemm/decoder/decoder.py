@@ -13,7 +13,7 @@ from dqgemm.decoder.graphs import StepGraphs
 from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
 from dqgemm.decoder.sampling import Sampler
 from dqgemm.decoder.support import check_model
-from dqgemm.runtime import ceil_div
+from dqgemm.runtime import ceil_div, compiles_ahead, device_facts, load_all
 
 _building = threading.Lock()  # building a Decoder moves its model's tensors, and two threads may share a model
 
@@ -21,7 +21,8 @@ _building = threading.Lock()  # building a Decoder moves its model's tensors, an
 class Decoder:
     """Generates from a quantized Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model, whose weights it shares.
 
-    It holds one batch at a time. After moving the model or changing its weights, make a new Decoder.
+    It holds one batch at a time. After moving the model or changing its weights, make a new Decoder. On a GPU,
+    building one compiles every kernel that it can need, unless DQGEMM_COMPILE_AHEAD is 0.
 
     Args:
         max_batch, max_length: the KV cache is allocated at once, for so many requests of so many tokens.
@@ -49,6 +50,8 @@ class Decoder:
             self._logits = network.embedding.new_zeros(max_batch, network.vocabulary)
         self._graphs = StepGraphs(self.device) if self.device.type == "cuda" else None
         self._requests = self._longest = 0
+        if compiles_ahead():
+            self._warm_up(progress=True)
 
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Starts a new batch, and returns the logits [requests, vocabulary] after each prompt's last token."""
@@ -108,6 +111,10 @@ class Decoder:
             if streamer is not None:
                 streamer.end()
         return torch.cat([input_ids.to(sequences), torch.stack(answers, 1)], 1)
+
+    def _warm_up(self, progress: bool) -> None:
+        if self.device.type == "cuda":
+            load_all(self._network.kernels(device_facts(self.device.index)), self.device.index, progress)
 
     def _prefill(self, prompts: Tensor, lengths: Tensor) -> Tensor:
         """Prompts are padded on the right, so padding is cached only where later tokens will overwrite it."""

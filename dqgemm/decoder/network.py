@@ -1,6 +1,6 @@
 """A transformers model's arithmetic on our kernels, with a paged KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
+from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.kernels import Norm
+from dqgemm.decoder.kernels import kernels as norm_kernels
 from dqgemm.decoder.projection import Projection
+from dqgemm.experts.cuda import experts_kernels
+from dqgemm.experts.kernels import CHOOSE_EXPERTS, score_kernel
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
 from dqgemm.nn import QuantLinear
+from dqgemm.runtime import Device, Kernel, wants_multistage
 
 PAGE_SIZE = 64
 
@@ -32,7 +37,7 @@ class Attention:
         self.heads = heads, kv_heads, _ = [config.num_attention_heads] + 2 * [config.num_key_value_heads]
         shape = (2, pages, PAGE_SIZE, kv_heads, features)
         cache = QuantizedKV.empty(shape, kv_bits, like.device) if kv_bits else like.new_zeros(shape)
-        self.cache = cache[0], cache[1]
+        self.cache, self.kv_bits = (cache[0], cache[1]), kv_bits
         self.qkv, self.output = Projection(module.q_proj, module.k_proj, module.v_proj), Projection(module.o_proj)
         self.rotary, self.scale, self.qk_norm = rotary, module.scaling, None
         if hasattr(module, "q_norm"):
@@ -61,6 +66,12 @@ class Attention:
         )
         self.output(attended.view(len(x), -1), residual, residual)
 
+    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
+        (heads, kv_heads, _), features = self.heads, self.cache[0].shape[-1]
+        yield from model_kernels(device, dtype, heads, kv_heads, features, kv_bits=self.kv_bits, paged_cache=True)
+        yield from self.qkv.kernels(dtype, device)
+        yield from self.output.kernels(dtype, device)
+
 
 class Mlp:
     def __init__(self, module: Any) -> None:
@@ -71,6 +82,10 @@ class Mlp:
         self.down(self.gate_up(x), residual, residual)
         return None
 
+    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
+        yield from self.gate_up.kernels(dtype, device)
+        yield from self.down.kernels(dtype, device)
+
 
 class RoutedMlp:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
@@ -80,6 +95,10 @@ class RoutedMlp:
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
         """Leaves its result for the next norm to add to the residual."""
         return run_experts(x, self.experts, *self.router(x))
+
+    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
+        yield from (score_kernel(dtype), CHOOSE_EXPERTS)
+        yield from experts_kernels(self.experts, dtype, device, wants_multistage())
 
 
 class Network:
@@ -112,6 +131,14 @@ class Network:
             attention(first_norm(residual, pending), batch, residual)
             pending = mlp(second_norm(residual), residual)
         return self.final_norm(residual, pending)
+
+    def kernels(self, device: Device) -> list[Kernel]:
+        """All that a batch of any size can need."""
+        parts: list[Any] = [part for _, attention, _, mlp in self.blocks for part in (attention, mlp)]
+        parts += [self.head] if isinstance(self.head, Projection) else []
+        dtype = self.embedding.dtype
+        found = [kernel for part in parts for kernel in part.kernels(dtype, device)]
+        return list(dict.fromkeys(found + norm_kernels([dtype])))
 
 
 def _output_layer(layer: Any) -> Callable[..., Tensor]:

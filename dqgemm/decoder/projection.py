@@ -1,6 +1,6 @@
 """Layers that read the same input, run as one GEMM on the layers' own memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor
 
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import ACTIVATIONS, output_width
+from dqgemm.gemm.cuda.variants import layer_kernels
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.shards import can_stack_panels, stack_panels
+from dqgemm.runtime import Device, Kernel, wants_multistage
 
 Part = tuple[PackedWeight, Tensor | None]  # with its bias
 
@@ -40,6 +42,14 @@ class Projection:
         for part, columns in zip(self.parts, out.split(widths, 1), strict=True):
             self._multiply(x, part, None, None, columns)
         return out
+
+    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
+        activation = self.activation
+        if activation and len(self.parts) > 1:
+            activation = ACTIVATIONS[activation].function
+        for packed, _ in self.parts:
+            yield from layer_kernels(packed.format, dtype, device, (activation,), wants_multistage())
+            activation = None
 
     def _multiply(self, x: Tensor, part: Part, activation: str | None, residual: Tensor | None, out: Tensor) -> Tensor:
         if x.is_cuda:

@@ -3,6 +3,7 @@
 A lone token needs no sorting: each of its choices is a tile, and all of them read its row where it lies.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from dqgemm.runtime import (
     Kernel,
     bind_kernel,
     ceil_div,
+    compile_ahead,
+    compiles_ahead,
     current_stream,
     device_facts,
     plan_cache,
@@ -109,6 +112,8 @@ def prepare(
     index: int,
 ) -> Prepared:
     pairs, width, device = tokens * top_k, mixture.gate_up.in_features, device_facts(index)
+    if compiles_ahead():
+        compile_ahead(_format_kernels(mixture, dtype, device, wants_multistage()), device.arch)
     first, second = mixture.gemms(dtype, pairs)
     rounded = ceil_div(tokens, 8) * 8 * top_k if tokens > 8 else pairs  # fewer plans to make
     first_plan, second_plan = plan_experts(*mixture.gemms(dtype, rounded), device, wants_multistage())
@@ -174,7 +179,12 @@ def prepare(
 
 def experts_kernels(mixture: Mixture, dtype: torch.dtype, device: Device, multistage: bool = False) -> list[Kernel]:
     """All that any call of these experts can need, the likeliest first."""
-    format, planned = MixtureFormat.of(mixture), list[tuple[Gemm, GemmPlan]]()
+    return list(_format_kernels(MixtureFormat.of(mixture), dtype, device, multistage))
+
+
+@functools.cache
+def _format_kernels(format: MixtureFormat, dtype: torch.dtype, device: Device, multistage: bool) -> list[Kernel]:
+    planned: list[tuple[Gemm, GemmPlan]] = []
     for tokens_each in LIKELY_TOKENS_EACH:
         gemms = format.gemms(dtype, math.ceil(tokens_each * format.experts))
         planned += zip(gemms, plan_experts(*gemms, device, multistage), strict=True)

@@ -57,6 +57,14 @@ class _Request(NamedTuple):
         return digest([self.key, toolchain.fingerprint(), with_cutlass.digest])
 
 
+def is_switched_on(variable: str) -> bool:
+    """An environment variable that is "1" by default."""
+    choice = os.environ.get(variable) or "1"
+    if choice not in ("0", "1"):
+        raise ValueError(f"{variable} must be '0' or '1', not {choice!r}")
+    return choice == "1"
+
+
 def find_kernel(kernel: Kernel, arch: str) -> Compiled | None:
     """The kernel's binary, if it needs no compiling."""
     return _find(_request(kernel, arch))
@@ -101,6 +109,8 @@ def _find(request: _Request) -> Compiled | None:
 
 
 def _build(kernel: Kernel, arch: str, request: _Request) -> Compiled:
+    if not is_switched_on("DQGEMM_COMPILE"):
+        raise CompileError(f"{kernel.entry} was not precompiled for {arch}, and DQGEMM_COMPILE=0 forbids compiling it")
     compiler = toolchain.find_compiler()
     above_cccl = toolchain.find_headers(toolchain.CCCL).parent  # CUTLASS spells its includes cccl/cuda/std/...
     flags = request.flags + [f"-I{folder}" for folder in (toolchain.SOURCES, *toolchain.include_folders(), above_cccl)]

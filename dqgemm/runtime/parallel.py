@@ -3,13 +3,12 @@
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from tqdm.auto import tqdm
 
-from dqgemm.runtime.compiler import Job, compile_kernel, find_kernel
+from dqgemm.runtime.compiler import Job, compile_kernel, find_kernel, is_switched_on
 from dqgemm.runtime.cores import usable_cores
 from dqgemm.runtime.device import device_facts, load
 from dqgemm.runtime.kernel import Compiled, Kernel
@@ -20,23 +19,24 @@ logger = logging.getLogger("dqgemm")
 
 
 class _Background:
-    """A queue of kernels, and threads that live while it has any."""
+    """Kernels that wait to be compiled, and threads that live while there are any."""
 
     def __init__(self) -> None:
         self.paused = threading.Lock()  # held by a caller that is using all the cores itself
         self._lock = threading.Lock()
-        self._queue: deque[Job] = deque()
-        self._seen: set[Job] = set()
+        self._waiting: dict[Job, int] = {}  # each with its best place in any caller's list
+        self._started: set[Job] = set()
         self._threads = 0
 
     def add(self, jobs: Iterable[Job]) -> None:
         with self._lock:
-            new = [job for job in dict.fromkeys(jobs) if job not in self._seen]
-            self._seen.update(new)
-            self._queue += new
+            for place, job in enumerate(jobs):
+                if job not in self._started:
+                    self._waiting[job] = min(place, self._waiting.get(job, place))
+            if not self._waiting:
+                return
             # One core is left for the model, or for a kernel that it needs now.
-            allowed = min(usable_cores() - 1, MOST_IN_BACKGROUND) if new else 0
-            for _ in range(min(len(new), allowed - self._threads)):
+            for _ in range(min(len(self._waiting), usable_cores() - 1, MOST_IN_BACKGROUND) - self._threads):
                 threading.Thread(target=self._work, name="dqgemm-compile", daemon=True).start()
                 self._threads += 1
 
@@ -49,10 +49,13 @@ class _Background:
 
     def _next(self) -> Job | None:
         with self.paused, self._lock:
-            if self._queue:
-                return self._queue.popleft()
-            self._threads -= 1
-            return None
+            if not self._waiting:
+                self._threads -= 1
+                return None
+            job = min(self._waiting, key=self._waiting.__getitem__)
+            del self._waiting[job]
+            self._started.add(job)
+            return job
 
 
 _background = _Background()
@@ -60,15 +63,12 @@ os.register_at_fork(after_in_child=_background.__init__)  # type: ignore[misc]  
 
 
 def compiles_ahead() -> bool:
-    """Whether dqgemm may compile kernels that no call has needed yet, unless it is asked to."""
-    choice = os.environ.get("DQGEMM_COMPILE_AHEAD") or "1"
-    if choice not in ("0", "1"):
-        raise ValueError(f"DQGEMM_COMPILE_AHEAD must be '0' or '1', not {choice!r}")
-    return choice == "1"
+    """Whether dqgemm may, without being asked, compile kernels that no call has needed yet."""
+    return is_switched_on("DQGEMM_COMPILE_AHEAD")
 
 
 def compile_ahead(kernels: Iterable[Kernel], arch: str) -> None:
-    """Starts to compile these kernels in the background, in order, and returns at once.
+    """Starts to compile these kernels in the background, and returns at once. The likeliest should come first.
 
     A caller that needs one of them does not wait for its turn: compile_kernel starts it, or joins it if it has begun.
     """

@@ -2,12 +2,17 @@
 
 import functools
 import hashlib
+import os
 import re
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 INCLUDE = re.compile(rb'#[ \t]*include[ \t]*["<]([^">\n]+)[">]')
+
+_reading = threading.Lock()  # threads that start together would otherwise each read all of CUTLASS's headers
+os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading.release)
 
 
 class Included(NamedTuple):
@@ -26,7 +31,8 @@ def digest(parts: Iterable[str | bytes]) -> str:
 
 def included_by(text: str, folders: tuple[Path, ...]) -> Included:
     """All that `text` includes, directly or not. An #include counts even where an #if would skip it."""
-    return _follow(_includes(text.encode()), folders)
+    with _reading:
+        return _follow(_includes(text.encode()), folders)
 
 
 @functools.cache

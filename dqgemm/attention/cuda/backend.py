@@ -13,9 +13,10 @@ from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS, MERGE_POINTERS, 
 from dqgemm.attention.cuda.launch import bind_append, bind_attention, bind_merge
 from dqgemm.attention.cuda.plan import AttentionPlan, Workload, plan
 from dqgemm.attention.cuda.signature import NewRows, Signature, new_rows_of, signature_of
-from dqgemm.attention.cuda.tiles import Mode
+from dqgemm.attention.cuda.tiles import Mode, Variant
+from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.attention.results import probabilities_shape
-from dqgemm.runtime import current_stream, device_facts, plan_cache, wants_multistage
+from dqgemm.runtime import compile_ahead, compiles_ahead, current_stream, device_facts, plan_cache, wants_multistage
 
 # These take tensors by name, and give them in the order of the kernel's pointers.
 _for_attention, _for_merge = itemgetter(*ATTENTION_POINTERS), itemgetter(*MERGE_POINTERS)
@@ -117,6 +118,15 @@ def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:
 
 
 @plan_cache
+def _compile_ahead(variant: Variant, group: int, has_pages: bool, index: int) -> None:
+    """A layer's first call starts on the kernels for its other lengths. `group` heads share each KV head."""
+    device, sizes = device_facts(index), (group, 1, variant.key_features, variant.value_features)
+    general = variant.mode == Mode.GENERAL
+    kernels = model_kernels(device, variant.dtype, *sizes, kv_bits=variant.bits, softcap=general, paged_cache=has_pages)
+    compile_ahead(kernels, device.arch)
+
+
+@plan_cache
 def _prepare_merge(dtype: torch.dtype, parts: int, rows: int, features: int, index: int) -> _C.Launch:
     """All the rows count as the heads of one query."""
     arguments = Merge(queries=1, heads=rows, features=features, count=parts, slot_stride=1, q_inner=1)
@@ -127,6 +137,9 @@ def _prepare_merge(dtype: torch.dtype, parts: int, rows: int, features: int, ind
 def _prepare(signature: Signature, new: NewRows | None, probabilities: bool, index: int) -> Prepared:
     device, workload, (_, q_inner, heads, key_features) = device_facts(index), signature.workload(), signature.q_shape
     chosen = plan(workload, device, wants_multistage())
+    if compiles_ahead() and workload.variant.mode <= Mode.GENERAL:
+        has_pages = signature.in_pages and signature.store_shape[1] > 1
+        _compile_ahead(workload.variant, workload.group, has_pages, index)
     append = merge = showing = None
     if new and not chosen.appends(workload, signature.appended):
         append = bind_append(signature, chosen, new, index)

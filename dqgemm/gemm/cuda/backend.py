@@ -10,10 +10,19 @@ from dqgemm.gemm.cuda.arguments import Dense, Gather
 from dqgemm.gemm.cuda.plan import plan
 from dqgemm.gemm.cuda.problem import Gemm, Operands
 from dqgemm.gemm.cuda.tile import Launcher
-from dqgemm.gemm.cuda.variants import GATHER, dequantize_kernel
+from dqgemm.gemm.cuda.variants import GATHER, dequantize_kernel, layer_kernels
 from dqgemm.quant import PackedWeight, WeightFormat, check_packed
 from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
-from dqgemm.runtime import bind_kernel, ceil_div, current_stream, device_facts, plan_cache, wants_multistage
+from dqgemm.runtime import (
+    bind_kernel,
+    ceil_div,
+    compile_ahead,
+    compiles_ahead,
+    current_stream,
+    device_facts,
+    plan_cache,
+    wants_multistage,
+)
 
 GATHER_THREADS = 512
 DEQUANTIZE_THREADS = 128
@@ -148,6 +157,7 @@ def _prepare(
     batch_invariant: bool,
     spread: bool,
 ) -> Prepared:
+    _compile_ahead(format, dtype, activation, index)
     gemm = Gemm(format, dtype, tokens, activation)
     strides = (residual_stride or gemm.width, out_stride or gemm.width)
     aligned = aligned_pointers and out_dtype == dtype and all(n % 8 == 0 for n in (gemm.width, *strides))
@@ -162,6 +172,14 @@ def _prepare(
         x_columns = x_stride = format.stored_columns
     operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, spread)
     return Prepared(gather, chosen.bind(gemm, operands, index))
+
+
+@plan_cache
+def _compile_ahead(format: WeightFormat, dtype: torch.dtype, activation: str | None, index: int) -> None:
+    """A layer's first call starts on the kernels for its other batch sizes."""
+    if compiles_ahead():
+        device = device_facts(index)
+        compile_ahead(layer_kernels(format, dtype, device, (activation,), wants_multistage()), device.arch)
 
 
 def _bind_gather(format: WeightFormat, tokens: int, x_stride: int, index: int) -> Launcher:
