@@ -68,5 +68,5 @@ def _copy(source: Folder, name: str, out: Path, is_needed: bool) -> None:
         copy.write_bytes(as_utf8(path))
     else:
         shutil.copyfile(path, copy)
-    for part in (name, *Path(name).parents[:-1]):  # a private file or sub-folder stays private
+    for part in (Path(name), *Path(name).parents[:-1]):  # a private file or sub-folder stays private
         (out / part).chmod((out / part).stat().st_mode & ((source.path / part).stat().st_mode | 0o7700))

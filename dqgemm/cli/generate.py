@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dqgemm.cli.options import add_model_options, parse_device, parse_positive, require_transformers
+from dqgemm.convert.model_classes import packed_parameter_count
 from dqgemm.decoder import Decoder
 from dqgemm.decoder.sampling import check_settings
 from dqgemm.nn import QuantExperts, QuantLinear
@@ -111,13 +112,7 @@ def _room_after(prompt_tokens: int, config: Any) -> int:
 def _megabytes(model: Any) -> tuple[float, float]:
     """The model's size if it were all float, and as it is."""
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    saved = 0
-    for layer in model.modules():
-        if isinstance(layer, QuantLinear):
-            weights = layer.out_features * layer.in_features
-        elif isinstance(layer, QuantExperts):
-            weights = 3 * layer.num_experts * layer.hidden_size * layer.intermediate_size
-        else:
-            continue
-        saved += weights * model.dtype.itemsize - sum(buffer.nbytes for buffer in layer.buffers())
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantLinear | QuantExperts)]
+    packed = sum(buffer.nbytes for layer in layers for buffer in layer.buffers())
+    saved = packed_parameter_count(model) * model.dtype.itemsize - packed
     return (size + saved) / 1e6, size / 1e6

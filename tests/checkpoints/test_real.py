@@ -25,12 +25,15 @@ pytestmark = pytest.mark.skipif(not ROOT, reason="DQGEMM_TEST_CHECKPOINTS names 
 
 
 def weight(state, key):
-    if not (match := re.fullmatch(r"(.*)\.(\d+)\.(gate|up|down)_proj\.weight", key)):
+    if not (match := re.fullmatch(r"(.*)\.(\d+)\.(gate|up|gate_up|down)_proj\.weight", key)):
         return state[key]
     owner, expert, projection = match.groups()
     if projection == "down":
         return state[f"{owner}.down_proj"][int(expert)]
-    return state[f"{owner}.gate_up_proj"][int(expert)].chunk(2)[projection == "up"]
+    gate, up = state[f"{owner}.gate_up_proj"][int(expert)].chunk(2)
+    if projection == "gate_up":  # gpt-oss stores their rows alternately
+        return torch.stack([gate, up], dim=1).flatten(0, 1)
+    return up if projection == "up" else gate
 
 
 @pytest.mark.parametrize("folder", FOLDERS or [None], ids=lambda folder: getattr(folder, "name", "none"))

@@ -1,5 +1,6 @@
 """FP8, FP4 and unpacked integer checkpoints give exactly the weights that were written, and name their faults."""
 
+import copy
 from functools import partial
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqgemm
@@ -17,6 +19,7 @@ from tests.checkpoints import row_major_writers as r
 from tests.checkpoints import writers as w
 from tests.checkpoints.test_formats import both_ways
 from tests.checkpoints.writers import assert_same_model
+from tests.integrations import mixtures
 
 CPU, E8M0, ONE = torch.device("cpu"), torch.float8_e8m0fnu, torch.ones(1)
 LAYER = "model.layers.1.mlp.down_proj"
@@ -307,6 +310,27 @@ def test_faults_in_stacked_experts_are_named(tmp_path):
     tensors["e.down_proj_scales"] = tensors["e.down_proj_scales"][:2]
     with pytest.raises(CheckpointError, match=r"e\.down_proj: scales has shape \[2, 32, 2\], but there are 3 experts"):
         weights_of(tmp_path, {"quant_method": "mxfp4"}, tensors)["e.down_proj"].expert(0, (32, 64))
+
+
+def test_gpt_oss_as_it_is_released(folder):
+    """Its experts are not transposed as the float model's are, and gate and up rows alternate."""
+    mixtures.tiny_mixture("gpt-oss").save_pretrained(folder)
+    floats, stored = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}, {}
+    for key, tensor in floats.items():
+        if not key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            stored[key] = tensor
+            continue
+        layers = [r.mxfp4(matrix.T.shape, "blocks", "scales") for matrix in tensor]
+        tensor.copy_(torch.stack([layer.weight().T for layer in layers]))
+        stored |= stacked(layers, f"{key}_{{}}".format)
+        stored[f"{key}_blocks"] = stored[f"{key}_blocks"].unflatten(2, (-1, 16))
+    w.save_tensors(folder / "model.safetensors", floats)
+    twin = copy.deepcopy(w.transformers.AutoModelForCausalLM.from_pretrained(folder))
+    w.save_tensors(folder / "model.safetensors", stored)
+    w.edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn"]})
+    for model in both_ways(folder):
+        w.assert_same_logits(model, twin)
+        assert types_of(model) == {"experts": "mxfp4"}
 
 
 class LargestFloatTensor(TorchDispatchMode):
