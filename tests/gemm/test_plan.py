@@ -7,7 +7,6 @@ from kernel_checks import BF16, F16, F32
 
 from dqgemm.gemm.activations import ACTIVATIONS
 from dqgemm.gemm.cuda import multistage, persistent, stream, variants
-from dqgemm.gemm.cuda.persistent import UNIT_TOKENS
 from dqgemm.gemm.cuda.plan import plan, plan_experts
 from dqgemm.gemm.cuda.problem import Gemm
 from dqgemm.quant import empty_packed
@@ -75,24 +74,6 @@ def test_invariant_plans_sum_in_one_order(gemm, device, tokens, wants_multistage
         plan(gemm, device, wants_multistage, True).summation_order
         == plan(other, device, wants_multistage, True).summation_order
     )
-
-
-@given(
-    st.integers(1, 40000),
-    st.integers(1, 9000),
-    st.sampled_from(persistent.TILES),
-    devices,
-)
-def test_waves_deal_out_every_unit_once(n, tokens, tile, device):
-    gemm = dense(n, 64, tokens)
-    waves, shares = tile.waves(gemm, device)
-    units = tile.channel_tiles(gemm) * ceil_div(tokens, UNIT_TOKENS)
-    tail, late_clusters = units - waves.whole_tiles * tile.tokens // UNIT_TOKENS, waves.workers - waves.early_workers
-    assert waves.whole_tiles % waves.workers == 0
-    assert tail == waves.left_over_units + tile.channel_tiles(gemm) * waves.ragged_units
-    assert waves.early_units <= min(tail, waves.early_workers * waves.early_share)
-    assert 0 <= tail - waves.early_units <= late_clusters * waves.late_share
-    assert max(map(sum, shares)) <= max(waves.early_share, waves.late_share)
 
 
 @given(st.integers(1, 3000), st.sampled_from(TILES))

@@ -1,7 +1,7 @@
 // Runs a whole attention launch's index arithmetic and masks on the host, and records what each block would do.
 
 // clang-format off: the kernels' headers need its declarations
-#include "attention_device.h"
+#include "device.h"
 // clang-format on
 
 #include "attention/scores.cuh"

@@ -4,10 +4,7 @@ Over a whole launch, every query must meet each key that it may see exactly once
 """
 
 import ctypes
-import os
-import subprocess
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,21 +16,16 @@ from dqgemm.attention.cuda.arguments import Attention
 from dqgemm.attention.cuda.launch import attention_arguments
 from dqgemm.attention.cuda.plan import plan
 from dqgemm.attention.cuda.signature import NewRows, signature_of
-from dqgemm.runtime import ceil_div, toolchain, typical_device
+from dqgemm.runtime import ceil_div, typical_device
 
-HERE = Path(__file__).parent
 FEATURES = 128
 ARCHS = st.sampled_from(["sm_80", "sm_90a"])
 WINDOWS = st.tuples(*2 * [st.sampled_from([-1, -1, 0, 5, 64, 150])])
 
 
 @pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    library = tmp_path_factory.mktemp("host") / "attention_grid.so"
-    includes = [f"-I{HERE}", f"-I{toolchain.SOURCES}", *(f"-isystem{path}" for path in toolchain.include_folders())]
-    compiler = [*os.environ.get("CXX", "g++").split(), "-std=c++20", "-O1", "-shared", "-fPIC"]
-    subprocess.run([*compiler, *includes, HERE / "attention_grid.cpp", "-o", library], check=True)
-    kernels = ctypes.CDLL(str(library))
+def kernels(load_library):
+    kernels = load_library("attention_grid.cpp", "-O1")
     kernels.merged_place.restype = ctypes.c_bool
     return kernels
 

@@ -1,11 +1,20 @@
-"""What `prepack` writes is what the tensor cores expect, by CuTe's own description of their registers."""
+"""The formats' own headers, run on the host, turn what `prepack` writes into what the tensor cores expect.
+
+CuTe's description of the instructions' registers says where each weight belongs.
+"""
+
+import ctypes
+from dataclasses import replace
 
 import pytest
 import torch
+from kernel_checks import BF16, DEFAULT, ENCODINGS, F16, FP4_ENCODINGS, fp4, fp8, random_weight
 
-from dqgemm.quant import QuantizedWeight, prepack
+from dqgemm.quant import QuantizedWeight, dequantize, prepack, unpack
+from dqgemm.quant.formats import Mxfp4
 
 ROWS, COLUMNS = 128, 256
+SCALINGS = ("kWeights", "kSums")
 INSTRUCTIONS = [
     f"{shape}.{dtype}" for shape in ("mma.m16n8k16", "wgmma.m64n8k16", "wgmma.m64n256k16") for dtype in ("f16", "bf16")
 ]
@@ -19,41 +28,80 @@ def over_a_panel(fragment):
     return rows, columns
 
 
-def registers(words, bits, step):
-    """[128 threads, 8 values] of a 16-column step, by the dequantizer's shifts and masks."""
-    if bits == 4:
-        pairs = [(words[step // 4, ..., step % 4] >> 4 * j) & 0x000F000F for j in range(4)]
-    else:
-        pairs = [(words[step // 2, ..., 2 * (step % 2) + j // 2] >> 8 * (j % 2)) & 0x00FF00FF for j in range(4)]
-    return torch.stack(pairs, -1).view(torch.int16).view(128, 8).long()
+class Weight(ctypes.Structure):
+    _fields_ = [(field, ctypes.c_void_p) for field in ("words", "records", "exponent")] + [
+        (field, ctypes.c_int) for field in ("panels", "chunks", "records_per_panel")
+    ]
 
 
-def stored_coordinates(coordinates, bits):
-    """Follows every element through `prepack`, by packing its coordinate one digit at a time."""
-    total = 0
-    for shift in range(0, 16, bits):
-        codes = (coordinates >> shift) % 2**bits
-        words = prepack(QuantizedWeight(codes, torch.ones(ROWS, 1), None, bits, -1)).words
-        steps = [torch.stack([registers(panel, bits, step) for step in range(COLUMNS // 16)]) for panel in words]
-        total += torch.stack(steps) << shift
-    return total
+@pytest.fixture(scope="module")
+def decode(load_library, instructions, tmp_path_factory):
+    """The float64 weight that a kernel of this encoding multiplies by."""
+    headers = dict.fromkeys(["decode_weights.h", *(encoding.codec.header for encoding in ENCODINGS)])
+    cases = [(encoding, how) for encoding in ENCODINGS for how in SCALINGS]
+    decoders = ", ".join(f"decode<{encoding.cpp_type}, dq::Scaling::{how}>" for encoding, how in cases)
+    source = tmp_path_factory.mktemp("formats") / "formats.cpp"
+    source.write_text(
+        "".join(f'#include "{header}"\n' for header in headers)
+        + f"constexpr void (*kDecoders[])(const Weight&, double*) = {{{decoders}}};\n"
+        + 'extern "C" void run(int index, const Weight* weight, double* out) { kDecoders[index](*weight, out); }\n'
+    )
+    library = load_library(source)
+
+    def decode(packed, encoding, how, instruction=INSTRUCTIONS[0]):
+        panels, steps = packed.format.panels, packed.format.stored_columns // 16
+        pointers = (tensor.data_ptr() for tensor in (packed.words, packed.records, packed.exponent))
+        weight = Weight(*pointers, panels, steps // 4, packed.format.records_per_panel)
+        registers = torch.empty(panels, steps, 128, 8, dtype=torch.float64)
+        library.run(cases.index((encoding, how)), ctypes.byref(weight), ctypes.c_void_p(registers.data_ptr()))
+        rows, columns = over_a_panel(instructions[instruction]["a"])
+        tiles = registers.new_full((panels, steps, 64, 16), torch.nan)
+        tiles[:, :, rows, columns] = registers
+        return tiles.transpose(1, 2).reshape(64 * panels, 16 * steps)
+
+    return decode
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_words_are_a_fragments(instructions, name, bits):
-    rows, columns = over_a_panel(instructions[name]["a"])
-    coordinates = torch.arange(ROWS * COLUMNS).view(ROWS, COLUMNS)
-    stored = stored_coordinates(coordinates, bits)
-    for panel in range(ROWS // 64):
-        for step in range(COLUMNS // 16):
-            assert torch.equal(stored[panel, step], coordinates[64 * panel + rows, 16 * step + columns])
+def assert_decodes(decode, packed, encoding, how, **options):
+    """Only scaling a weight may round it. In float16, one that is 2 ** 14 times below the largest has fewer digits."""
+    exact, got = dequantize(packed).double(), decode(packed, encoding, how, **options)
+    rounds = how == "kWeights" and encoding.codec.record_span and not encoding.codec.scales_exactly
+    roundoff = 1.02 * torch.finfo(encoding.mma).eps / 2 if rounds else 2.0**-22
+    least = 2.0**-14 * exact.abs().max() if rounds and encoding.mma == F16 else 0
+    assert ((got - exact).abs() <= roundoff * exact.abs().clamp(min=least)).all()
+
+
+@pytest.mark.parametrize("how", SCALINGS)
+def test_every_encoding_decodes_to_its_weight(decode, how):
+    for encoding in ENCODINGS:
+        assert_decodes(decode, random_weight(ROWS, COLUMNS, encoding, device="cpu"), encoding, how)
+
+
+@pytest.mark.parametrize("instruction", INSTRUCTIONS)
+def test_every_instruction_takes_the_same_fragments(decode, instruction):
+    packed = random_weight(ROWS, COLUMNS, device="cpu")
+    assert_decodes(decode, packed, DEFAULT, "kSums", instruction=instruction)
+
+
+def test_scales_far_outside_the_range_of_float16(decode):
+    for encoding in (*FP4_ENCODINGS, fp8(F16), fp8(BF16)):
+        for magnitude in (1e-25, 1e-8, 1e8, 1e25):
+            packed = random_weight(64, 128, encoding, device="cpu", magnitude=magnitude)
+            assert_decodes(decode, packed, encoding, "kWeights")
+
+
+@pytest.mark.parametrize(("dtype", "binades"), [(F16, 20), (BF16, 100)], ids=str)
+def test_groups_of_very_different_sizes(decode, dtype, binades):
+    encoding = fp4(Mxfp4, dtype)
+    weight = unpack(random_weight(64, 128, encoding, device="cpu"))
+    scales = torch.randint(-binades, 1, weight.scales.shape).float().exp2()
+    assert_decodes(decode, prepack(replace(weight, scales=scales)), encoding, "kWeights")
 
 
 @pytest.mark.parametrize("operand", ["a", "c"])
-@pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_one_pair_of_a_record_serves_a_threads_weights_and_sums(instructions, name, operand):
-    rows, _ = over_a_panel(instructions[name][operand])
+@pytest.mark.parametrize("instruction", INSTRUCTIONS)
+def test_one_pair_of_a_record_serves_a_threads_weights_and_sums(instructions, instruction, operand):
+    rows, _ = over_a_panel(instructions[instruction][operand])
     labels = torch.arange(64)[:, None]
     weight = QuantizedWeight(torch.zeros(64, 64, dtype=torch.uint8), labels.half(), labels, 8, -1)
     record = prepack(weight).records[0, 0]

@@ -11,7 +11,7 @@
 namespace {
 
 constexpr int kCapability[] = {90, 86, 75, 90}, kSms[] = {12, 12, 12, 132}, kSharedKb[] = {100, 100, 100, 228};
-constexpr int kMaps = 3;
+constexpr int kMaps = 4;
 
 struct Function {
   CUcontext context;

@@ -73,6 +73,7 @@ def test_struct_is_pointers_then_tail():
         "map0": [],
         "map1": [],
         "map2": [],
+        "map3": [],
     }
 
 

@@ -1,5 +1,4 @@
-// The CUDA built-ins that attention's index arithmetic uses, for a host compiler. Include it before the kernels'
-// headers.
+// The CUDA built-ins that the kernels' arithmetic uses, for a host compiler. Include it before the kernels' headers.
 #pragma once
 
 #include <vector_types.h>
@@ -29,6 +28,28 @@ constexpr std::common_type_t<A, B> max(A a, B b) {
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
   return ((static_cast<unsigned long long>(high) << 32 | low) << min(shift, 32u)) >> 32;
 }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+template <class Pair>
+Pair __hfma2(Pair a, Pair b, Pair c) {
+  using T = decltype(a.x);
+  const auto fused = [](float a, float b, float c) { return T(double(a) * b + c); };
+  return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y)};
+}
+
+template <class T>
+T __ldcg(const T* address) {
+  return *address;
+}
+
+inline float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
+#define __builtin_assume(condition)
 
 inline float __fdiv_rd(float a, float b) {
   const float nearest = a / b;
