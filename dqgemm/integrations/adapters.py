@@ -49,8 +49,17 @@ def _packed_targets(model: nn.Module, config: Any) -> list[str]:
     stacks = [f"{name}.{stack}" for name, module in experts.items() for stack in _float_stacks(module)]
     weights = [f"{name}.weight" for name, module in modules.items() if isinstance(module, QuantLinear)]
     adapted, replaced = (getattr(config, key, None) or () for key in ("target_parameters", "modules_to_save"))
-    return [name for name in stacks + weights if _ends_with(name, adapted)] + [
-        name for name in experts if any(f".{target}." in f".{name}." for target in replaced)
+    # The experts' biases are parameters here too, but under other names and in another order.
+    biases = [
+        f"{name}.{stack}_bias"
+        for name, module in experts.items()
+        for stack in _float_stacks(module)
+        if _has_biases(module)
+    ]
+    return [
+        *(name for name in stacks + weights + biases if _ends_with(name, adapted)),
+        *(name for name in experts if any(f".{target}." in f".{name}." for target in replaced)),
+        *(biases if getattr(config, "bias", None) == "all" else ()),
     ]
 
 
@@ -78,6 +87,10 @@ def _as_for_float_experts(config: Any, model: Any, experts: list[Any]) -> Any:
 def _float_stacks(experts: Any) -> list[str]:
     """The names of the weights of the float module that these experts replaced."""
     return [f"{prefix}proj" for prefix in stack_prefixes(experts.activation)]
+
+
+def _has_biases(experts: nn.Module) -> bool:
+    return any(name.endswith("bias") for name, _ in experts.named_parameters())
 
 
 def _ends_with(name: str, targets: Iterable[str]) -> bool:

@@ -9,6 +9,7 @@ import torch
 import dqgemm
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import IDS, assert_same_logits, quantized_checkpoint
+from tests.integrations.mixtures import tiny_mixture
 from tests.layers import assert_same_state, snapshot
 
 ATTENTION = ["q_proj", "v_proj"]
@@ -50,6 +51,23 @@ def test_an_adapter_on_packed_parameters_is_refused_before_any_change(tmp_path, 
         assert all(parameter.requires_grad for parameter in model.parameters())
     model.save_pretrained(tmp_path / "saved")
     assert_same_state(dqgemm.from_pretrained(tmp_path / "saved").state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "named"),
+    [
+        ("gpt-oss", {"target_parameters": ["experts.gate_up_proj"]}, "gate_up_proj"),
+        ("gpt-oss", {"target_parameters": ["experts.down_proj_bias"]}, "down_proj_bias"),
+        ("gpt-oss", {"bias": "all"}, "gate_up_proj_bias"),
+        ("llama-4", {"target_parameters": ["experts.down_proj"]}, "down_proj"),
+        ("nemotron-h", {"target_parameters": ["experts.up_proj"]}, "up_proj"),
+    ],
+)
+def test_other_families_experts_are_refused_too(family, targets, named):
+    model = dqgemm.quantize_model(tiny_mixture(family))
+    with pytest.raises(ValueError, match=rf"the adapter targets \S*experts\.{named}\b"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=ATTENTION, **targets))
+    assert peft.get_peft_model(model, peft.LoraConfig(target_modules=ATTENTION))(IDS).logits.requires_grad
 
 
 def test_an_adapter_beside_the_experts_applies_in_full(tmp_path):
