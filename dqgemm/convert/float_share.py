@@ -16,13 +16,16 @@ LEAST_LISTED_SHARE = 0.01
 def report_float_share(model: nn.Module, reasons: dict[str, str]) -> None:
     """`reasons` says, by name, why linear layers and experts were left. The model may be on the meta device."""
     tied = getattr(model, "all_tied_weights_keys", None) or ()  # before loading, these are still separate tensors
-    sizes: defaultdict[str, Counter[str]] = defaultdict(Counter)  # for each reason, its modules' parameter counts
+    sizes: defaultdict[str, Counter[str]] = defaultdict(Counter)  # for each reason, the sizes of what it covers
     for key, parameter in model.named_parameters():
         if not (parameter.is_meta and key in tied):
             name = key.rpartition(".")[0]
-            is_embedding = isinstance(model.get_submodule(name), nn.Embedding)
-            reason = "embeddings" if is_embedding else reasons.get(name, "weights outside linear layers")
-            sizes[reason][name or key] += parameter.numel()
+            if isinstance(model.get_submodule(name), nn.Embedding):
+                sizes["embeddings"][name] += parameter.numel()
+            elif name in reasons:
+                sizes[reasons[name]][name] += parameter.numel()
+            else:
+                sizes["tensors that are no linear layer's weight"][key] += parameter.numel()
     packed, left = packed_parameter_count(model), sum(modules.total() for modules in sizes.values())
     if not packed or left < NOTEWORTHY_SHARE * (total := packed + left):
         return

@@ -54,8 +54,6 @@ class DqgemmConfig(QuantizationConfigMixin):
         with blame("quantization_config"):
             check_version(config_dict.get("format_version", FORMAT_VERSION))
         known: dict[str, Any] = {key: value for key, value in config_dict.items() if key in vars(cls())}
-        if "bits" not in known | kwargs:  # a config written by hand may give only the type
-            known = vars(cls(weight_type=(known | kwargs).get("weight_type", "int"))) | known
         # Not through the constructor: another tool's weights may have groups that we would not choose ourselves.
         return super().from_dict({}, return_unused_kwargs, **(known | kwargs))
 

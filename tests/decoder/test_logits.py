@@ -63,6 +63,17 @@ def test_16_bit_logits_are_as_near_as_transformers_own(name, backend):
     assert torch.equal(run.through(decoder), got)
 
 
+@pytest.mark.parametrize("weight_type", ["fp8", "mxfp4", "nvfp4"])
+def test_float_weight_types(weight_type, device):
+    """q, k and v are merged into one GEMM, and keep their own scales however far apart those are."""
+    model, run = float_model("qwen3-moe", device, torch.float16), Run(device, steps=2)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.weight.mul_(16)  # the norm of the keys undoes it
+    dqgemm.quantize_model(model, weight_type=weight_type)
+    got, exact = run.through(Decoder(model, 4, 200)), run.alone(twin(model, torch.float32))
+    assert (got - exact).norm() < 0.005 * exact.norm()
+
+
 @pytest.mark.parametrize(("bits", "least", "most"), [(8, 0, 0.04), (4, 0.06, 0.4)])
 def test_quantized_cache(bits, least, most, device):
     model, run = quantized("qwen3", device, BF16, head_dim=128), Run(device, steps=8)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqgemm
 from dqgemm import QuantExperts
@@ -97,6 +98,27 @@ def test_a_quantized_checkpoint_matches_its_twin(tmp_path, family, encode, layou
     for name in ("packed", "saved"):
         assert_same_state((loaded := type(twin).from_pretrained(tmp_path / name)).state_dict(), model.state_dict())
         assert_same_logits(loaded, twin)
+
+
+class LargestFloatResult(TorchDispatchMode):
+    """The most elements of any float tensor, of 16 bits or more, for which an operator allocates memory."""
+
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_float = isinstance(result, torch.Tensor) and result.is_floating_point() and result.itemsize > 1
+        if is_float and not result.is_meta and not func.is_view and not func._schema.is_mutable:
+            self.size = max(self.size, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("encode", [m.in_float, m.fp8, m.nvfp4])
+def test_loading_makes_no_float_copy_of_a_stack(tmp_path, encode):
+    twin = mixture_checkpoint(source := tmp_path / "source", "gpt-oss", encode, "stacked")
+    with LargestFloatResult() as largest:
+        dqgemm.from_pretrained(source)
+    assert 0 < largest.size < twin.model.layers[0].mlp.experts.down_proj.numel() / 2
 
 
 def test_gpt_oss_s_experts_in_lists_and_under_another_head(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dqgemm
@@ -22,9 +23,11 @@ from dqgemm.cli import main
 from dqgemm.integrations.transformers import steps
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import IDS, assert_same_logits, assert_same_model, float_checkpoint, quantized_layers
+from tests.integrations import mixtures
 from tests.layers import assert_same_state, float_twin, from_hub
 
 PYTHIA = "EleutherAI/pythia-14m"
+FLOAT16_TOLERANCE = 0.005  # the tiny models' logits are about 0.5, and float16 on the CPU is off by up to 0.002
 
 
 @pytest.fixture
@@ -53,6 +56,59 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(tmp_path, kind):
     assert again.config.quantization_config.bits == 8
     assert_same_model(dqgemm.from_pretrained(tmp_path / "saved"), twin)
     assert_same_model(dqgemm.from_pretrained(tmp_path / "saved-without-config"), twin)
+
+
+@pytest.mark.parametrize(("weight_type", "bits", "group_size"), [("fp8", 8, 128), ("mxfp4", 4, 32), ("nvfp4", 4, 16)])
+def test_a_weight_type_is_saved_and_never_changed(folder, tmp_path, weight_type, bits, group_size):
+    twin = dqgemm.quantize_model(AutoModelForCausalLM.from_pretrained(folder), weight_type=weight_type)
+    config = dqgemm.DqgemmConfig(weight_type=weight_type)
+    for model in (twin, AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)):
+        model.save_pretrained(tmp_path / "saved")
+        assert_same_model(again := AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), twin)
+        for described in (again.config.quantization_config, *quantized_layers(again).values()):
+            assert (described.weight_type, described.bits, described.group_size) == (weight_type, bits, group_size)
+    assert_same_model(dqgemm.from_pretrained(tmp_path / "saved", weight_type=weight_type), twin)
+    with pytest.raises(CheckpointError, match=f"weight_type={weight_type}, .*: omit weight_type"):
+        dqgemm.from_pretrained(tmp_path / "saved", weight_type="int")
+
+
+def test_quantized_weights_that_transformers_splits(tmp_path):
+    config = transformers.NomicBertConfig(**w.SIZES, intermediate_size=96)
+    transformers.NomicBertForMaskedLM(config).save_pretrained(tmp_path)
+    floats = load_file(tmp_path / "model.safetensors")
+    stored = dict(floats)
+    for key in [key for key in floats if key.endswith("Wqkv.weight")]:
+        stored |= {key.replace("weight", part): tensor for part, tensor in mixtures.fp8(floats[key]).items()}
+    w.save_tensors(tmp_path / "model.safetensors", floats)
+    twin = transformers.NomicBertForMaskedLM.from_pretrained(tmp_path)
+    w.save_tensors(tmp_path / "model.safetensors", stored)
+    w.edit_config(tmp_path, quantization_config=mixtures.FP8)
+    assert_same_model(model := dqgemm.from_pretrained(tmp_path), twin)
+    assert len(quantized_layers(model)) == 2 * 3
+
+
+def test_a_large_share_in_float_is_reported_with_its_reasons(tmp_path, caplog):
+    """Of about 200,000 parameters, the embedding and the output layer have 64,000 each, and attention 24,576."""
+    folder = float_checkpoint(tmp_path / "float", vocab_size=1000, intermediate_size=123)
+    w.quantized_checkpoint(tmp_path / "gptq", scheme=lambda name: None if "mlp" in name else {})
+
+    def report(load):
+        caplog.clear()
+        load()
+        return "".join(record.getMessage() for record in caplog.records if record.name.startswith("dqgemm"))
+
+    expected = (
+        "64% of the model's parameters stay in float: 32% in embeddings, such as model.embed_tokens; "
+        "32% in output layers and routers, such as lm_head"
+    )
+    assert report(lambda: dqgemm.from_pretrained(folder)) == expected
+    assert report(lambda: dqgemm.quantize_model(AutoModelForCausalLM.from_pretrained(folder))) == expected
+    skipped = report(lambda: dqgemm.quantize_model(AutoModelForCausalLM.from_pretrained(folder), skip="self_attn"))
+    assert "12% in layers that skip names, such as model.layers.0.self_attn.q_proj" in skipped
+    assert "in layers that the checkpoint stores in float" in report(lambda: dqgemm.from_pretrained(tmp_path / "gptq"))
+    tied = float_checkpoint(tmp_path / "tied", vocab_size=1000, intermediate_size=123, tie_word_embeddings=True)
+    assert report(lambda: dqgemm.from_pretrained(tied)).startswith("47% ")
+    assert not report(lambda: dqgemm.from_pretrained(float_checkpoint(tmp_path / "usual")))
 
 
 def test_weights_that_transformers_splits_or_finds_without_a_prefix(tmp_path):
@@ -102,12 +158,13 @@ def test_the_result_is_an_ordinary_model(folder):
 
 
 def test_a_device_gives_the_cpu_s_weights(folder, device):
-    reference = dqgemm.from_pretrained(folder, dtype=torch.bfloat16)
-    models = [through_transformers(folder, device_map=place, dtype=torch.bfloat16) for place in (device, {"": device})]
-    for model in (*models, dqgemm.from_pretrained(folder, device=device, dtype="bfloat16")):
+    reference = dqgemm.from_pretrained(folder, dtype=torch.float16)
+    twin = float_twin(AutoModelForCausalLM.from_pretrained(folder), reference)
+    models = [through_transformers(folder, device_map=place, dtype=torch.float16) for place in (device, {"": device})]
+    for model in (*models, dqgemm.from_pretrained(folder, device=device, dtype="float16")):
         assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
         assert_same_state(model.state_dict(), reference.state_dict())
-        assert_same_logits(model, reference, tolerance=0.05)
+        assert_same_logits(model, twin, FLOAT16_TOLERANCE)
     assert dqgemm.from_pretrained(folder, device=device).dtype == (torch.float32 if device == "cpu" else torch.bfloat16)
 
 
@@ -143,6 +200,9 @@ def test_only_a_new_head_may_be_missing(folder):
     [
         ({"bits": 3}, "bits must be"),
         ({"group_size": 48}, "group_size must be"),
+        ({"weight_type": "fp4"}, "weight_type must be one of"),
+        ({"weight_type": "mxfp4", "bits": 8}, "bits must be 4 for mxfp4"),
+        ({"weight_type": "fp8", "calibration": "self"}, "only integer weights"),
         ({"dtype": torch.int8}, "dtype must be"),
         ({"device": "cpu", "device_map": "auto"}, "not both"),
     ],
@@ -256,7 +316,7 @@ def test_the_example_runs(capsys):
 
 
 def test_lora_trains_saves_and_loads(tmp_path, device):
-    dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.bfloat16, 0.1)
+    dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.float16, FLOAT16_TOLERANCE)
     folder, ids = float_checkpoint(tmp_path / "float"), IDS.to(device)
 
     def load():
