@@ -3,8 +3,10 @@
 import logging
 import os
 import threading
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import SimpleQueue
 
 from tqdm.auto import tqdm
 
@@ -84,10 +86,33 @@ def compile_all(jobs: Iterable[Job], workers: int | None = None, progress: bool 
     jobs = list(jobs)
     if missing := [job for job in dict.fromkeys(jobs) if not find_kernel(*job)]:
         bar = tqdm(total=len(missing), desc="Compiling dqgemm's GPU kernels", unit="kernel", disable=not progress)
-        with bar, _background.paused, ThreadPoolExecutor(workers or usable_cores()) as pool:
-            for _ in pool.map(lambda job: compile_kernel(*job), missing):  # map cancels the rest when one fails
-                bar.update()
+        with bar, _background.paused:
+            _compile_in_threads(missing, workers or usable_cores(), bar.update)
     return [compile_kernel(*job) for job in jobs]
+
+
+def _compile_in_threads(jobs: list[Job], workers: int, count_one: Callable[[], object]) -> None:
+    """A failure or Ctrl-C ends it at once. An executor would first wait for the running jobs, even at Python's exit."""
+    waiting, outcomes = deque(jobs), SimpleQueue[Exception | None]()
+
+    def work() -> None:
+        with suppress(IndexError):
+            while job := waiting.popleft():
+                try:
+                    compile_kernel(*job)
+                    outcomes.put(None)
+                except Exception as error:
+                    outcomes.put(error)
+
+    try:
+        for _ in range(min(workers, len(jobs))):
+            threading.Thread(target=work, name="dqgemm-compile", daemon=True).start()
+        for _ in jobs:
+            if error := outcomes.get():
+                raise error
+            count_one()
+    finally:
+        waiting.clear()
 
 
 def load_all(kernels: Iterable[Kernel], index: int, progress: bool = True) -> None:
