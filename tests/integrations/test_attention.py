@@ -23,6 +23,9 @@ MODELS = {
     "mistral": GROUPED | {"sliding_window": 5},
     "gemma2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 20},
     "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},  # has sinks
+    "gemma3_text": GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_5_text": GROUPED | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16},
+    "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32},  # keys of 192, values of 128
     "bert": {},
     "modernbert": {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64},
@@ -159,6 +162,25 @@ def test_prefill_continues_a_cache(kind, padding, chunks, cache, device):
     twin, (ids, mask) = tiny(kind, device), batch(padding, device)
     result = logits(with_attention(twin), ids, mask, cache, chunks, masked=padding != "none")
     assert_matches(result, twin, lambda model: logits(model, ids, mask))
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "deepseek_v3"])
+def test_families_with_several_kinds_of_layer_or_head(kind):
+    twin, (ids, mask) = tiny(kind, "cpu"), batch("left", "cpu")
+    assert_matches(logits(with_attention(twin), ids, mask), twin, lambda model: logits(model, ids, mask))
+
+
+@pytest.mark.parametrize("padding", ["left", "gaps"])
+def test_the_default_device_plays_no_part(padding):
+    (q, k, v), tokens = torch.randn(3, 3, 4, PROMPT, 32), batch(padding, "cpu", steps=0)[1]
+
+    def results():
+        masks = (make_mask(3, n, PROMPT, PROMPT - n, attention_mask=tokens, device="cpu") for n in (PROMPT, 1))
+        return [attention(None, queries, k, v, mask)[0] for queries, mask in zip((q, q[:, :, -1:]), masks, strict=True)]
+
+    with torch.device("meta"):
+        got = results()
+    assert all(map(torch.equal, got, results()))
 
 
 @pytest.mark.parametrize(
