@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -20,9 +19,7 @@ from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
 from dqgemm.nn.markers import is_marker
-from dqgemm.quant import PackedWeight, QuantizedWeight
-
-T = TypeVar("T")
+from dqgemm.quant import PackedWeight
 
 
 @dataclass
@@ -47,11 +44,10 @@ class Quantized(Stored):
             return self.reader.scheme(self.parts, shape)
 
     def load(self, shape: Shape, device: torch.device) -> PackedWeight:
-        return self._read(self.reader.read, shape, device)
-
-    def load_unpacked(self, shape: Shape, device: torch.device) -> QuantizedWeight:
-        """For a caller that rearranges the rows before it packs them."""
-        return self._read(self.reader.read_unpacked, shape, device)
+        self.scheme(shape)  # apart, so that a device's own RuntimeError is not blamed on the file
+        parts = {name: part.to(device) for name, part in self.parts.items()}
+        with blame(self.where, NotImplementedError):
+            return self.reader.read(parts, shape)
 
     @property
     def expert_count(self) -> int | None:
@@ -63,12 +59,6 @@ class Quantized(Stored):
         with blame(self.where):
             parts = self.reader.expert(self.parts, index, shape, transposed)
         return replace(self, where=f"{self.where}, expert {index}", parts=parts)
-
-    def _read(self, read: Callable[[Parts, Shape], T], shape: Shape, device: torch.device) -> T:
-        self.scheme(shape)  # apart, so that a device's own RuntimeError is not blamed on the file
-        parts = {name: part.to(device) for name, part in self.parts.items()}
-        with blame(self.where, NotImplementedError):
-            return read(parts, shape)
 
 
 class Checkpoint:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dqgemm.quant.formats import WEIGHT_TYPES, check_scheme
+from dqgemm.quant.formats import CODECS, WEIGHT_TYPES, check_scheme
 
 
 def add_model_options(add: Callable[..., Any]) -> None:
@@ -15,7 +15,7 @@ def add_model_options(add: Callable[..., Any]) -> None:
     add("--bits", type=int, choices=(4, 8), help="bits per integer weight (default: 4)")
     add(
         "--group-size",
-        type=parse_group_size,
+        type=parse_any_group_size,
         metavar="N",
         help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: 128; fixed for FP4)",
     )
@@ -43,6 +43,12 @@ def parse_group_size(text: str) -> int:
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a positive multiple of 32, or -1, not {text!r}") from None
     return int(text)
+
+
+def parse_any_group_size(text: str) -> int:
+    """Also a size that a weight type fixes for itself."""
+    is_fixed = any(text == str(codec.fixed_group_size) for codec in CODECS if codec.fixed_group_size)
+    return int(text) if is_fixed else parse_group_size(text)
 
 
 def parse_positive(text: str) -> int:

@@ -85,7 +85,7 @@ def test_it_writes_what_loading_would_give_and_reports_the_worst_layers(source, 
 @pytest.mark.parametrize("weight_type", ["fp8", "mxfp4", "nvfp4"])
 def test_a_weight_type(tmp_path, out, capsys, weight_type):
     source = w.float_checkpoint(tmp_path / "source", "qwen3_moe", num_hidden_layers=1)
-    assert prepack(source, out, f"--weight-type={weight_type}") == 0
+    assert prepack(source, out, f"--weight-type={weight_type}", *["--group-size=16"] * (weight_type == "nvfp4")) == 0
     model = dqgemm.from_pretrained(out)
     assert {layer.weight_type for layer in w.quantized_layers(model).values()} == {weight_type}
     assert_same_state(model.state_dict(), dqgemm.from_pretrained(source, weight_type=weight_type).state_dict())

@@ -297,7 +297,7 @@ def test_stacked_experts_are_read_one_by_one(tmp_path, name, prefix, transposed,
     weights = weights_of(tmp_path, config, tensors | {"e.down_proj_bias": ONE, "e.down_proj_input_scale": ONE})
     assert weights.keys() == {"e.down_proj", "e.down_proj_bias"} and weights["e.down_proj"].expert_count == 3
     for index, layer in enumerate(layers):
-        weight = weights["e.down_proj"].expert(index, shape, transposed).load_unpacked(shape, CPU)
+        weight = weights["e.down_proj"].expert(index, shape, transposed).load(shape, CPU)
         assert torch.equal(dqgemm.dequantize(weight), layer.weight())
 
 
