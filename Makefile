@@ -8,6 +8,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 # A model this small repeats itself when it is rounded in the default groups of 128.
 GROUP_SIZE ?= 64
+# Other compilers that users get: the oldest that we support, the one with a fault in cache hints, and the newest.
+NVRTC ?= 12.8 13.2 newest
 PYTEST_FLAGS ?= -n 2 --dist worksteal
 
 VENV := .venv
@@ -17,13 +19,19 @@ VLLM_VENV := .venv-vllm
 VLLM_INSTALLED := $(VLLM_VENV)/.installed
 CXX_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-vllm lint install clean
+.PHONY: demo test test-nvrtc test-vllm lint install clean
 
 demo: install
 	$(BIN)/dqgemm generate "$(MODEL)" "$(PROMPT)" --group-size $(GROUP_SIZE)
 
 test: lint
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-nvrtc: $(NVRTC:%=test-nvrtc-%)
+
+test-nvrtc-%: install
+	test -d $(VENV)/nvrtc/$* || $(BIN)/pip install --target $(VENV)/nvrtc/$* "cuda-toolkit[nvrtc,cudart]$(if $(filter newest,$*),,==$*.*)"
+	PYTHONPATH=$(VENV)/nvrtc/$* NVRTC_UNDER_TEST=$(VENV)/nvrtc/$* $(BIN)/pytest tests/test_build.py -k sample
 
 test-vllm: $(VLLM_INSTALLED)
 	$(VLLM_VENV)/bin/pytest tests/vllm_plugin

@@ -4,8 +4,10 @@ The compiler refuses serialized wgmma, and each kernel checks the planner's shar
 """
 
 import itertools
+import os
 import re
 from dataclasses import astuple
+from pathlib import Path
 
 import pytest
 from kernel_checks import BF16, DEFAULT, F16, F32, FP4_ENCODINGS, FP8_ENCODINGS, INTEGER_ENCODINGS
@@ -17,7 +19,8 @@ from dqgemm.experts import kernels as experts
 from dqgemm.gemm.cuda import variants as gemm
 from dqgemm.gemm.cuda.plan import tiles_for
 from dqgemm.quant.formats import WEIGHT_TYPES
-from dqgemm.runtime import compile_all, compile_kernel, typical_device
+from dqgemm.runtime import compile_all, compile_kernel, toolchain, typical_device
+from tests.runtime.machine_code import instructions, is_miscompiled_copy
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_120"]
 ATTENTION = [
@@ -73,10 +76,14 @@ def decoder_jobs(arch):
     return ((kernel, 0) for kernel in decoder.kernels([(F16, BF16)[ARCHS.index(arch) % 2]]))
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("jobs", [gemm_jobs, attention_jobs, decoder_jobs])
-@pytest.mark.parametrize("arch", ARCHS)
-def test_kernels_build_cleanly(arch, jobs):
+def sample_jobs(arch):
+    """The first kernel of each source file, and the latent ones, in which some compilers misplace a cache hint."""
+    jobs = [*gemm_jobs(arch), *attention_jobs(arch), *decoder_jobs(arch)]
+    yield from {kernel.source: (kernel, shared_bytes) for kernel, shared_bytes in reversed(jobs)}.values()
+    yield from (job for job in jobs if "576, 512" in job[0].entry and arch == "sm_90a")
+
+
+def check_builds(arch, jobs):
     shared_bytes, faults = dict(jobs(arch)), []
     for kernel, compiled in zip(shared_bytes, compile_all((kernel, arch) for kernel in shared_bytes), strict=True):
         local = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", compiled.log)
@@ -86,7 +93,24 @@ def test_kernels_build_cleanly(arch, jobs):
             faults.append(f"{kernel.entry}:\n{compiled.log}")
         if shared_bytes[kernel] + static > typical_device(arch).shared_per_block:
             faults.append(f"{kernel.entry} needs {shared_bytes[kernel] + static} bytes of shared memory")
+        if arch == "sm_90a" and any(map(is_miscompiled_copy, instructions(compiled))):
+            faults.append(f"{kernel.entry} has an illegal LDGSTS from NVRTC {compiled.compiler}")
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("jobs", [gemm_jobs, attention_jobs, decoder_jobs])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_kernels_build_cleanly(arch, jobs):
+    check_builds(arch, jobs)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_a_sample_builds_cleanly(arch):
+    """`make test-nvrtc` runs this with other versions of NVRTC."""
+    if folder := os.environ.get("NVRTC_UNDER_TEST"):
+        assert toolchain.find_compiler().library.is_relative_to(Path(folder).resolve())
+    check_builds(arch, sample_jobs)
 
 
 def test_the_gemm_set_covers_every_field_of_an_encoding():

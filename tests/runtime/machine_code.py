@@ -11,3 +11,9 @@ def instructions(compiled):
     names, wanted = sections[names_index][1], f".text.{compiled.symbol}\0".encode()
     start, length = next(place for name, *place in sections if cubin.startswith(wanted, names + name))
     return [int.from_bytes(cubin[at : at + 16], "little") for at in range(start, start + length, 16)]
+
+
+def is_miscompiled_copy(instruction):
+    """Hopper's `LDGSTS [R+UR0], desc[UR1]`, which NVRTC 13.2 can make of a copy with a cache hint."""
+    adds_uniform_register, has_descriptor = instruction & 0xFFF == 0xDAE, instruction >> 70 & 1
+    return adds_uniform_register and has_descriptor
