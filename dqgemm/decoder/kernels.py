@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dqgemm import _C
-from dqgemm.runtime import Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream, plan_cache
+from dqgemm.runtime import Device, Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream, plan_cache
 from dqgemm.runtime.names import TYPES, instance
 
 VECTOR = 8  # elements in a load; widths and strides are multiples of it
@@ -42,12 +42,15 @@ class Norm(NamedTuple):
         launch(current_stream(index), *pointers)
         return out
 
+    def kernels(self, dtype: torch.dtype, device: Device) -> list[Kernel]:
+        return [_norm_kernel(dtype, self.gain.shape[1])]
+
 
 def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:
-    return [norm_kernel(dtype, held * BLOCK_WIDTH) for dtype in dtypes for held in HELD_VECTORS]
+    return [_norm_kernel(dtype, held * BLOCK_WIDTH) for dtype in dtypes for held in HELD_VECTORS]
 
 
-def norm_kernel(dtype: torch.dtype, width: int) -> Kernel:
+def _norm_kernel(dtype: torch.dtype, width: int) -> Kernel:
     return Kernel("decoder/rms_norm.cuh", instance("rms_norm", TYPES[dtype], _held_vectors(width)), RmsNorm)
 
 
@@ -63,4 +66,4 @@ def _bind_norm(
         x_stride=x_stride // VECTOR, out_stride=out_stride // VECTOR, width=width // VECTOR, epsilon=epsilon
     )
     threads = 32 * ceil_div(width, 32 * _held_vectors(width) * VECTOR)
-    return bind_kernel(norm_kernel(dtype, width), index, (tokens, groups), threads, arguments)
+    return bind_kernel(_norm_kernel(dtype, width), index, (tokens, groups), threads, arguments)

@@ -12,7 +12,6 @@ from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
 from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.kernels import Norm
-from dqgemm.decoder.kernels import kernels as norm_kernels
 from dqgemm.decoder.projection import Projection
 from dqgemm.experts.cuda import experts_kernels
 from dqgemm.experts.kernels import CHOOSE_EXPERTS, score_kernel
@@ -70,6 +69,8 @@ class Attention:
         (heads, kv_heads, _), features = self.heads, self.cache[0].shape[-1]
         yield from model_kernels(device, dtype, heads, kv_heads, features, kv_bits=self.kv_bits, paged_cache=True)
         yield from self.qkv.kernels(dtype, device)
+        if self.qk_norm:
+            yield from self.qk_norm.kernels(dtype, device)
         yield from self.output.kernels(dtype, device)
 
 
@@ -134,11 +135,9 @@ class Network:
 
     def kernels(self, device: Device) -> list[Kernel]:
         """All that a batch of any size can need."""
-        parts: list[Any] = [part for _, attention, _, mlp in self.blocks for part in (attention, mlp)]
-        parts += [self.head] if isinstance(self.head, Projection) else []
-        dtype = self.embedding.dtype
-        found = [kernel for part in parts for kernel in part.kernels(dtype, device)]
-        return list(dict.fromkeys(found + norm_kernels([dtype])))
+        parts: list[Any] = [part for block in self.blocks for part in block]
+        parts += [self.final_norm, self.head] if isinstance(self.head, Projection) else [self.final_norm]
+        return list(dict.fromkeys(kernel for part in parts for kernel in part.kernels(self.embedding.dtype, device)))
 
 
 def _output_layer(layer: Any) -> Callable[..., Tensor]:

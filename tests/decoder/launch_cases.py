@@ -5,7 +5,6 @@ import torch
 
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
-from dqgemm.decoder.variants import model_kernels
 from tests.decoder.models import quantized
 from tests.runtime.mock_gpu import AMPERE, HOPPER
 
@@ -23,19 +22,18 @@ def test_norm(gpu):
 
 
 @pytest.fixture(scope="module", params=[("llama", None), ("qwen2", 4), ("qwen3-moe", 8)], ids=str)
-def built(request):
+def network(request):
     """Built before the `gpu` fixture makes its tensors pass for a GPU's."""
     name, kv_bits = request.param
-    model = quantized(name, "cpu", torch.bfloat16)
-    return model, kv_bits, Network(model, 64, 1, kv_bits)
+    return Network(quantized(name, "cpu", torch.bfloat16), 64, 1, kv_bits)
 
 
 @pytest.mark.parametrize("card", [HOPPER, AMPERE])
-def test_a_network_launches_exactly_the_listed_kernels(built, gpu, card):
-    (model, kv_bits, network), gpu.index = built, card
+def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
+    gpu.index = card
     for requests, tokens, capacity in [(1, 1, 64), (3, 1, 40_000), (1, 8, 2000), (2, 3000, 4096), (1, 9000, 40_000)]:
         lengths, pages = torch.zeros(requests).int(), torch.zeros(requests, capacity // PAGE_SIZE).int()
         network.hidden_states(network.embedding.new_empty(requests * tokens, 128), Batch(lengths, pages))
-    own = ("attention/", "decoder/", "experts/router")
-    launched = {launched.kernel for launched in gpu.launches() if launched.kernel.source.startswith(own)}
-    assert launched == set(model_kernels(gpu.device, model, kv_bits))
+    launched, listed = {launched.kernel for launched in gpu.launches()}, set(network.kernels(gpu.device))
+    assert launched <= listed
+    assert all(kernel.source.startswith("gemm/") for kernel in listed - launched)  # more sizes would reach these too
