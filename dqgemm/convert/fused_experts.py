@@ -103,7 +103,7 @@ def gated_activation(function: Callable[[Tensor], Tensor]) -> str | None:
 
 def quantized_experts(module: Any, form: ExpertsForm, scheme: dict[str, Any]) -> QuantExperts:
     weights = [form.gate_first(prefix, getattr(module, f"{prefix}proj").detach()) for prefix in form.prefixes]
-    biases = {}
+    biases: dict[str, Any] = {}
     if form.has_bias:
         for name, prefix in zip(("gate_up_bias", "down_bias"), form.prefixes, strict=True):
             bias = getattr(module, f"{prefix}proj_bias")

@@ -29,8 +29,7 @@ def register() -> None:
 class DqgemmConfig(QuantizationConfigMixin):
     """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`."""
 
-    __slots__ = ("given",)  # see `requested_config`; a slot, because transformers saves `__dict__` in config.json
-    given: dict[str, Any]
+    given: dict[str, Any]  # set only by `requested_config`
     weight_type = "int"  # for pickles that lack it
 
     def __init__(
@@ -56,6 +55,10 @@ class DqgemmConfig(QuantizationConfigMixin):
         known: dict[str, Any] = {key: value for key, value in config_dict.items() if key in vars(cls())}
         # Not through the constructor: another tool's weights may have groups that we would not choose ourselves.
         return super().from_dict({}, return_unused_kwargs, **(known | kwargs))
+
+    def to_dict(self) -> dict[str, Any]:
+        """What transformers saves in config.json."""
+        return {key: value for key, value in super().to_dict().items() if key != "given"}
 
     def recipe(self) -> Recipe:
         return Recipe(

@@ -51,7 +51,7 @@ class LoadingPlan:
         _keep_in_float32(model)
         _simplify_linears(model)
         if checkpoint.is_quantized:
-            self._chosen, reasons = set(), _reasons_in_a_quantized_checkpoint(model)
+            self._chosen, reasons = set[str](), _reasons_in_a_quantized_checkpoint(model)
         else:
             self._chosen, reasons = _layers_to_quantize(model, recipe)
         try:
@@ -71,7 +71,7 @@ class LoadingPlan:
             with blame(checkpoint.folder):
                 check_given_options(recipe.given, self.steps)
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
-        packed = {step.name for step in self.steps if step.scheme}
+        packed = {step.name for step in self.steps if step.scheme}  # their biases stay in float for no such reason
         report_float_share(model, {name: reason for name, reason in reasons.items() if name not in packed})
 
     def _add_linear(self, name: str, module: Any) -> None:
