@@ -134,6 +134,34 @@ def test_gpt_oss_s_experts_in_lists_and_under_another_head(tmp_path):
     assert_same_state(transformers.AutoModel.from_pretrained(tmp_path / "saved").state_dict(), model.model.state_dict())
 
 
+def test_a_stack_that_the_checkpoint_transposes(tmp_path):
+    """Qwen3-VL's checkpoints have [experts, in, out], and transformers' module has [experts, out, in]."""
+    text = m.TEXT | {"num_experts": 4, "moe_intermediate_size": 96, "intermediate_size": 64}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    twin = transformers.Qwen3VLMoeForConditionalGeneration(config).eval()
+    twin.save_pretrained(tmp_path)
+    stored = twin.state_dict()
+    for key in [key for key in stored if m.STACK.fullmatch(key)]:
+        experts = [m.fp8(share) for share in stored[key]]
+        for part in experts[0]:
+            stored[key + part.removeprefix("weight")] = torch.stack([each[part].T for each in experts])
+    w.save_tensors(tmp_path / "model.safetensors", stored)
+    w.edit_config(tmp_path, quantization_config=m.FP8)
+    w.assert_same_model(model := dqgemm.from_pretrained(tmp_path), twin)
+    assert_all_experts_are(QuantExperts, model)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "llama-4"])
+def test_an_offloaded_mixture(tmp_path, family):
+    twin = mixture_checkpoint(source := tmp_path / "source", family, m.fp8, "stacked")
+    options = {"offload_folder": tmp_path / "disk", "offload_buffers": True}
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    model = dqgemm.from_pretrained(source, device_map=places | {"model.layers": "disk"}, **options)
+    assert all(experts.down_words.is_meta for experts in experts_of(model).values())
+    assert_same_logits(model, twin)
+
+
 EXPERTS = "model.layers.1.mlp.experts"
 
 
