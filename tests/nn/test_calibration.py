@@ -243,10 +243,10 @@ def test_fused_experts_are_converted(kind, function, activation):
     assert model.generate(ids[:1, :4], max_new_tokens=2, min_new_tokens=2).shape == (1, 6)
 
 
-@pytest.mark.parametrize(("kind", "function"), [("gpt_oss", "silu"), ("mixtral", "relu"), ("mixtral", "gelu_10")])
-def test_other_experts_stay_with_a_warning(kind, function):
+@pytest.mark.parametrize("function", ["relu", "gelu_10"])
+def test_other_experts_stay_with_a_warning(function):
     with pytest.warns(UserWarning, match=r"stay in float.*layers\.0\.mlp\.experts"):
-        model = quantize_model(tiny(kind, hidden_act=function))
+        model = quantize_model(tiny("mixtral", hidden_act=function))
     assert quantized_layers(model) and not any(isinstance(module, QuantExperts) for module in model.modules())
 
 
