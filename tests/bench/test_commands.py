@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from bench import cpu, cutlass, decoder, experts, gemm, overhead, plot, report, timing
+from bench import cpu, cutlass, decoder, experts, first_use, gemm, overhead, plot, report, timing
 from bench.shapes import Layer
 
 
@@ -54,6 +54,15 @@ def test_decoder_is_timed_beside_transformers(device):
     assert ("step_us" in row) == (device == "cuda")
 
 
+def test_first_use_has_a_time_for_each_case_and_prompt(monkeypatch, capsys):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    monkeypatch.setattr(first_use, "SIZES", first_use.SIZES | sizes)
+    first_use.print_table((1, 9), [first_use.measure(case, (1, 9), "cpu") for case in first_use.CASES])
+    header, *lines = capsys.readouterr().out.splitlines()
+    assert tuple(header.split()[-3:]) == first_use.CASES
+    assert [len([float(word) for word in line[28:].split()]) for line in lines] == [3] * 5
+
+
 @pytest.mark.parametrize("weight_type", ["int", "nvfp4"])
 def test_cpu(weight_type, tmp_path):
     flags = f"--shape 128 256 --tokens 1 20 --cold-mb 0.1 --weight-type {weight_type}".split()
@@ -62,7 +71,7 @@ def test_cpu(weight_type, tmp_path):
     assert [list(row["us"]) for row in rows] == [["nn.Linear", "dqgemm"]] * 2
 
 
-@pytest.mark.parametrize("command", [gemm, experts, overhead, decoder])
+@pytest.mark.parametrize("command", [gemm, experts, overhead, decoder, first_use])
 def test_gpu_benchmarks_say_that_they_need_one(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
