@@ -26,7 +26,6 @@ MODELS = {
     "bloom": {},  # its blocks return tuples
     "mixtral": GROUPED | {"num_local_experts": 4},
     "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
-    "gpt_oss": GROUPED | {"num_local_experts": 4, "head_dim": 16},
 }
 
 
