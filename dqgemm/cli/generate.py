@@ -42,8 +42,7 @@ def run(args: argparse.Namespace) -> int:
     new_tokens = min(args.max_new_tokens, _room_after(prompt_tokens, model.config))
     before, after = _megabytes(model)
     generator = _fastest_generator(model, prompt_tokens + new_tokens)
-    if device.type == "cuda":
-        print("Compiling any kernels that are not cached yet", file=sys.stderr)
+    if device.type == "cuda":  # so that compiling is not timed
         generator.generate(**inputs, max_new_tokens=min(2, new_tokens), do_sample=False)
 
     from transformers import TextStreamer

@@ -98,7 +98,12 @@ def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:
     """One for each dtype that the model is to run in."""
     if arguments.scale_dtype or arguments.head_size:
         raise ValueError("MODEL has scales and heads of its own: omit --scale-dtype and --head-size")
-    scheme = arguments.bits, arguments.group_size, SYMMETRIES.get(arguments.symmetric), arguments.weight_type
+    scheme: list[Any] = [
+        arguments.bits,
+        arguments.group_size,
+        SYMMETRIES.get(arguments.symmetric),
+        arguments.weight_type,
+    ]
     if any(values and len(values) > 1 for values in scheme):
         raise ValueError("with MODEL, --weight-type, --bits, --group-size and --symmetric take one value each")
     require_transformers("precompile MODEL")

@@ -30,9 +30,11 @@ class _Helper:
         script = [nvrtc.__file__, str(toolchain.find_compiler().library), str(self.draft), str(os.getpid())]
         with theirs:  # in a session of its own, Ctrl-C does not reach it
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", *script], stdin=theirs.fileno(), start_new_session=True, umask=0o077
+                [sys.executable or "", "-I", "-S", *script], stdin=theirs.fileno(), start_new_session=True, umask=0o077
             )
         threading.Thread(target=self.process.wait, name="dqgemm-helper", daemon=True).start()
+        if not self.requests.recv(1):
+            raise OSError(f"{sys.executable} did not run {nvrtc.__file__}")
 
     def run(self, request: bytes) -> nvrtc.Result:
         ours, theirs = _socket_pair()
@@ -57,7 +59,10 @@ def run(text: str, entry: str, flags: list[str]) -> nvrtc.Result:
             if _exiting:
                 return b"", "", "Python is exiting"
             if _helper is None or _helper is failed or _helper.process.returncode is not None:
-                _helper = _Helper()
+                try:
+                    _helper = _Helper()
+                except OSError:  # a program that embeds Python may have no interpreter to start
+                    return nvrtc.Nvrtc(str(toolchain.find_compiler().library)).compile(text, entry, flags)
             helper = _helper
         try:
             return helper.run(request)

@@ -72,6 +72,7 @@ class _Server:
 
     def serve(self, requests: socket.socket, parent: int) -> None:
         """Each request is a socket that brings a kernel and takes the result. Returns when idle or orphaned."""
+        requests.sendall(b".")  # says that it has started
         idle_seconds = 0
         while idle_seconds < IDLE_SECONDS and os.getppid() == parent:
             if not select.select([requests], [], [], 1)[0]:
@@ -111,11 +112,11 @@ class _Server:
     def _take_draft(self) -> BinaryIO | None:
         """Keeps the file open but removes its name, so that it disappears however this process ends."""
         try:
-            header = open(self._draft, "rb")  # noqa: SIM115
+            with open(self._draft, "rb") as named:
+                os.unlink(self._draft)
+                return open(f"/proc/self/fd/{named.fileno()}", "rb")  # proves that NVRTC can open it this way too
         except OSError:
             return None
-        os.unlink(self._draft)
-        return header
 
 
 def _has_children() -> bool:

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from dqgemm.runtime import cache, compiler, helper, sources, toolchain
@@ -41,4 +43,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "_in_memory", {})
     monkeypatch.setattr(helper, "run", counted)
     yield sandbox
+    for thread in threading.enumerate():  # a failed compile_all leaves its other jobs to finish
+        if thread.name == "dqgemm-compile":
+            thread.join()
     sandbox.restart()

@@ -96,6 +96,14 @@ def test_a_killed_helper_is_replaced(sandbox):
     assert compile_kernel(fill(1), "sm_80").cubin
 
 
+@pytest.mark.parametrize("executable", [None, "", "false"])
+def test_a_program_that_embeds_python_compiles_in_its_own_process(sandbox, monkeypatch, executable):
+    monkeypatch.setattr(helper, "_helper", None)
+    monkeypatch.setattr(sys, "executable", executable)
+    assert compile_kernel(fill(0), "sm_80").symbol == "_Z4fillILi0EEvPi"
+    assert helper._helper is None
+
+
 @pytest.mark.parametrize(
     ("memberships", "files", "expected"),
     [

@@ -12,14 +12,14 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// The next kernel moves in once a thread of every block has called this.
+// The next kernel on the stream may start once a thread of every block has called this.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// L2 is coherent, so this is safe even if the bytes are overwritten afterwards.
+// A prefetch may precede wait_for_previous_kernel: L2 is coherent, so later reads still see what that kernel writes.
 __device__ inline void prefetch_to_l2(const void* source, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));

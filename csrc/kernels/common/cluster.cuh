@@ -3,7 +3,8 @@
 
 namespace dq {
 
-// Only waits. A block's shared memory must outlast its neighbours' reads of it, and its own multicasts.
+// Waits for every block of the cluster, without ordering any memory. A block calls this before it exits, because the
+// other blocks may still be reading its shared memory, or receiving its multicasts.
 __device__ inline void leave_cluster() {
 #if __CUDA_ARCH__ >= 900
   __syncwarp();
@@ -11,7 +12,8 @@ __device__ inline void leave_cluster() {
 #endif
 }
 
-// Publishes shared memory alone to the cluster. An ordinary cluster barrier also waits on a GPU-wide fence.
+// A barrier after which each block sees the others' writes to shared memory. It is cheaper than an ordinary cluster
+// barrier, which also orders global memory with a fence across the whole GPU.
 __device__ inline void cluster_sync_shared() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");

@@ -10,8 +10,8 @@
 
 namespace dq {
 
-// Copies Bytes bytes, or writes zeros and reads nothing. CuTe's atom says so with a source size, which takes several
-// more instructions than this predicate.
+// Copies Bytes bytes, or writes zeros and reads nothing. CuTe's atom chooses between them by a source size, which
+// takes several more instructions than this predicate.
 template <int Bytes = 16>
 __device__ void copy_or_zero(void* shared, const void* global, bool in_bounds) {
   const uint32_t to = cute::cast_smem_ptr_to_uint(shared), real = in_bounds;

@@ -32,7 +32,8 @@ __device__ inline void bulk_copy(void* shared, const void* global, int bytes, ui
       : "memory");
 }
 
-// A place in a ring of stages. The phase flips with each lap, as the barriers' does.
+// A place in a ring of shared-memory stages. A stage's barrier flips its phase each time it completes, so the phase to
+// wait for flips with each lap of the ring.
 struct RingCursor {
   int slot = 0;
   uint32_t phase = 0;
@@ -57,7 +58,8 @@ __device__ inline void arrive_if(bool condition, uint64_t* barrier) {
                : "memory");
 }
 
-// A consumer warp's end of a ring, whose stages are written by the producers of Blocks blocks.
+// Takes a ring's stages in turn for a consumer warp. Releasing a stage tells its producers, one in each of Blocks
+// blocks of the cluster, that they may overwrite it.
 template <class Stage, int Blocks = 1>
 class RingReader {
  public:

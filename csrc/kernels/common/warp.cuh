@@ -1,4 +1,4 @@
-// Reductions over a whole warp, of which every lane gets the same bits, and a scan.
+// Sums and maxima over a whole warp. Every lane gets exactly the same result from warp_sum and warp_max.
 #pragma once
 
 namespace dq {
@@ -15,7 +15,7 @@ __device__ inline float warp_max(float value) {
   return value;
 }
 
-// Of the lanes before this one.
+// The sum of the values of the lanes before this one.
 __device__ inline int warp_prefix_sum(int value) {
   int total = value;
 #pragma unroll
