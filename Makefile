@@ -30,7 +30,8 @@ test: lint
 test-nvrtc: $(NVRTC:%=test-nvrtc-%)
 
 test-nvrtc-%: install
-	test -d $(VENV)/nvrtc/$* || $(BIN)/pip install --target $(VENV)/nvrtc/$* "cuda-toolkit[nvrtc,cudart]$(if $(filter newest,$*),,==$*.*)"
+	test -d $(VENV)/nvrtc/$* || $(BIN)/pip install --no-warn-conflicts --target $(VENV)/nvrtc/$* \
+		"cuda-toolkit[nvrtc,cudart]$(if $(filter newest,$*),,==$*.*)"
 	PYTHONPATH=$(VENV)/nvrtc/$* NVRTC_UNDER_TEST=$(VENV)/nvrtc/$* $(BIN)/pytest tests/test_build.py -k sample
 
 test-vllm: $(VLLM_INSTALLED)
