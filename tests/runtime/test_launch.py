@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dqgemm import _C
-from dqgemm.runtime import Kernel, compile_kernel, device_facts, in_green_context, load, toolchain
+from dqgemm.runtime import Kernel, compile_kernel, device, device_facts, in_green_context, load, toolchain
 from tests.runtime.green import green_context
 
 HERE = Path(__file__).parent
@@ -89,6 +89,20 @@ def test_a_gpu_before_ampere_is_refused_before_anything_compiles(sandbox, monkey
     assert sandbox.builds == 0
 
 
+def test_a_user_who_waits_for_the_compiler_is_told_once(sandbox, monkeypatch, caplog):
+    monkeypatch.setattr(device, "device_facts", lambda index: device.typical_device("sm_80"))
+    monkeypatch.setattr(_C, "Function", lambda *arguments: None)
+    device._explain_wait.cache_clear()
+    kernels = [Kernel("fill.cuh", f"fill<{index}>") for index in range(3)]
+    compile_kernel(kernels[0], "sm_80")
+    told = []
+    for kernel in kernels:
+        load.__wrapped__(kernel, 0)
+        told.append(len(caplog.messages))
+    assert told == [0, 1, 1]
+    assert "warm_up" in caplog.messages[0] and not {"<", "\n"} & set(caplog.messages[0])
+
+
 def scale_kernel(factor):
     return Kernel(str(HERE / "kernels.cuh"), f"probe::scale<{factor}>")
 
@@ -99,8 +113,8 @@ def scale_launch(factor=3, index=0, shared_bytes=512, overlap=False):
     return _C.Launch(function, (8, 1, 1), 128, shared_bytes, 1, overlap, struct.pack("<ii", COUNT, 1), [])
 
 
-def operands(device="cuda:0"):
-    values = torch.randint(-100, 100, (COUNT,), dtype=torch.int32, device=device)
+def operands(where="cuda:0"):
+    values = torch.randint(-100, 100, (COUNT,), dtype=torch.int32, device=where)
     return values, torch.full_like(values, -12345)
 
 
