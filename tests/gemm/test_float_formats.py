@@ -27,7 +27,7 @@ TOKENS = (1, 40, 700)
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=name)
 def test_each_weight_is_rounded_once(family, encoding):
     """An identity matrix reads the weights back, so no error can hide in a sum."""
-    packed = random_weight(200, 704, encoding)
+    packed = random_weight(200, 704, encoding, magnitude=1000)  # a subnormal result would be rounded a second time
     exact, eye = dequantize(packed).T, torch.eye(704, device="cuda", dtype=encoding.input)
     info = torch.finfo(encoding.input)
     for tokens in TOKENS:
@@ -83,7 +83,7 @@ def test_a_group_of_zeros_may_have_the_least_mxfp4_scale(family, dtype):
     for tokens in TOKENS:
         x = torch.randn(tokens, 256, device="cuda", dtype=dtype)
         out = dqgemm.linear(x, packed)
-        assert (out[:, 5].abs() < 1e-30).all()
+        assert (out[:, 5].float().abs() < 1e-30).all()
         assert_right(out[:, 6:], x, dqgemm.quant.slice_rows(packed, 6, 128))
 
 

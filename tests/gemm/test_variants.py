@@ -29,7 +29,7 @@ def variants():
     pairs = [(tile, encoding) for encoding in ENCODINGS for tile in all_tiles(encoding)]
     if os.environ.get("DQGEMM_TEST_ALL"):
         return pairs
-    chosen = [(tile, encoding) for encoding in (DEFAULT, fp8(), *FP4_ENCODINGS) for tile in all_tiles(encoding)]
+    chosen = [(tile, encoding) for encoding in (DEFAULT, fp8(), *FP4_ENCODINGS[::2]) for tile in all_tiles(encoding)]
     for family in ("stream", "persistent", "multistage"):
         for i, encoding in enumerate(ENCODINGS):
             tiles = [tile for tile in all_tiles(encoding) if tile.family == family]
