@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(128) dequantize(const __grid_constant__ Dense 
   const int strip = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = blockIdx.x % p.chunks;
   const int64_t panel = blockIdx.x / p.chunks;
   wait_for_previous_kernel();
-  const float2 channels = ChannelScales<F>(p.records, p.records_per_panel, panel, strip).load();
+  const double2 channels = ChannelScales<F>(p.records, p.records_per_panel, panel, strip).load_exact();
   typename F::Codes codes;
   codes.load(p.words + int64_t(blockIdx.x) * F::kChunkBytes, strip);
   Record record;
@@ -33,15 +33,18 @@ __global__ void __launch_bounds__(128) dequantize(const __grid_constant__ Dense 
   for (int k = 0; k < 4; ++k) {
     const int index = F::record_at(chunk * kChunkColumns + 16 * k);
     record.load(p.records + (panel * p.records_per_panel + index) * F::kRecordBytes, strip);
-    const float2 scales = product(Record::kScalesSums ? record.scales() : record.final_factors(), channels);
+    const float2 scales = Record::kScalesSums ? record.scales() : record.final_factors();
     uint32_t fragment[4];
     record.fragment(codes, k, fragment);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 exact = widen(bit_cast<Pair<typename F::Mma>>(fragment[i]));
-      const float scale = of_row(scales, 2 * i);
+      const auto scaled = [&](float value) -> float {
+        value *= of_row(scales, 2 * i);
+        return F::kHasChannelScales ? value * (i % 2 ? channels.y : channels.x) : value;
+      };
       T& first = tile[strip * 16 + i % 2 * 8 + lane / 4][16 * k + i / 2 * 8 + lane % 4 * 2];
-      reinterpret_cast<Pair<T>&>(first) = narrow<T>(exact.x * scale, exact.y * scale);
+      reinterpret_cast<Pair<T>&>(first) = narrow<T>(scaled(exact.x), scaled(exact.y));
     }
   }
   __syncthreads();

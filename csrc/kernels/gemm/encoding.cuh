@@ -34,9 +34,14 @@ class ChannelScales {
     if constexpr (F::kHasChannelScales) prefetch_line_to_l2(address_);
   }
 
-  __device__ float2 load() const {
-    if constexpr (F::kHasChannelScales) return {float(address_->x), float(address_->y)};
+  __device__ double2 load_exact() const {
+    if constexpr (F::kHasChannelScales) return *address_;
     else return {1, 1};
+  }
+
+  __device__ float2 load() const {
+    const double2 exact = load_exact();
+    return {float(exact.x), float(exact.y)};
   }
 
  private:

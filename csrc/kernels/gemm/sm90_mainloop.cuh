@@ -35,9 +35,10 @@ class WarpgroupMma {
  public:
   float sums[Panels][kSums];
 
-  // May be called before the wait for the previous kernel.
+  // May be called before the wait for the previous kernel. One thread of each team does it, since requests for one line
+  // queue up.
   static __device__ void prefetch(const Problem& p) {
-    if constexpr (Record::kReadsExponent) prefetch_line_to_l2(p.exponent);
+    if (Record::kReadsExponent && threadIdx.x % 128 == 0) prefetch_line_to_l2(p.exponent);
   }
 
   __device__ explicit WarpgroupMma(const Problem& p) {

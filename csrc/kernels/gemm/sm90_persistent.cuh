@@ -204,8 +204,6 @@ class PersistentBlock {
         pairs[j] = bit_cast<uint32_t>(narrow<T>(value(index, residuals.x), value(index + 1, residuals.y)));
       }
       cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], row);
-      if (Tile::kActivation == Activation::kSilu)
-        __syncwarp();  // keeps ptxas from overlapping so many SiLUs that it spills
     }
   }
 
