@@ -84,10 +84,12 @@ def _stop() -> None:
 
 
 def _leave_to_parent() -> None:
-    global _lock, _helper
+    global _helper
     if _helper:
         _helper.requests.close()
-    _lock, _helper = threading.Lock(), None
+    _helper = None
+    _lock.release()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+# A fork waits while the helper starts. Otherwise the child would keep a pipe open whose end Popen is waiting for.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_leave_to_parent)

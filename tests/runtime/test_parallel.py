@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -94,6 +95,31 @@ def test_a_killed_helper_is_replaced(sandbox):
     compile_kernel(fill(0), "sm_80")
     os.killpg(helper._helper.process.pid, signal.SIGKILL)
     assert compile_kernel(fill(1), "sm_80").cubin
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_while_the_helper_starts_does_not_hold_it_up(sandbox, monkeypatch):
+    """The fork is asked for just after Popen has made the pipe on which it waits."""
+    has_pipe, make_pipe = threading.Event(), os.pipe
+
+    def slow_pipe():
+        ends = make_pipe()
+        has_pipe.set()
+        time.sleep(0.2)
+        return ends
+
+    monkeypatch.setattr(helper, "_helper", None)
+    monkeypatch.setattr(os, "pipe", slow_pipe)
+    threading.Thread(target=compile_kernel, args=(fill(0), "sm_80"), name="dqgemm-compile").start()
+    has_pipe.wait()
+    if (child := os.fork()) == 0:
+        time.sleep(120)
+        os._exit(0)
+    try:
+        wait_until(sandbox.entries)
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
 @pytest.mark.parametrize("executable", [None, "", "false"])
