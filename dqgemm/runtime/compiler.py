@@ -65,6 +65,10 @@ def is_switched_on(variable: str) -> bool:
     return choice == "1"
 
 
+def may_compile() -> bool:
+    return is_switched_on("DQGEMM_COMPILE")
+
+
 def find_kernel(kernel: Kernel, arch: str) -> Compiled | None:
     """The kernel's binary, if it needs no compiling."""
     return _find(_request(kernel, arch))
@@ -109,7 +113,7 @@ def _find(request: _Request) -> Compiled | None:
 
 
 def _build(kernel: Kernel, arch: str, request: _Request) -> Compiled:
-    if not is_switched_on("DQGEMM_COMPILE"):
+    if not may_compile():
         raise CompileError(f"{kernel.entry} was not precompiled for {arch}, and DQGEMM_COMPILE=0 forbids compiling it")
     compiler = toolchain.find_compiler()
     above_cccl = toolchain.find_headers(toolchain.CCCL).parent  # CUTLASS spells its includes cccl/cuda/std/...
@@ -120,6 +124,9 @@ def _build(kernel: Kernel, arch: str, request: _Request) -> Compiled:
     compiled = Compiled(*helper.run(request.text, kernel.entry, flags), compiler.version)
     if not compiled.cubin:
         raise CompileError(f"could not compile {kernel.entry} for {arch}:\n{compiled.log}")
+    if changed := included_by(request.text, (toolchain.SOURCES,)).changed_files():
+        # The binary would be cached as that of the old sources.
+        raise CompileError(f"{changed[0]} has changed since this program started: restart it")
     if SERIALIZED_WGMMA.search(compiled.log):
         raise CompileError(f"ptxas serialized the wgmma instructions of {kernel.entry} for {arch}:\n{compiled.log}")
     logger.debug("compiled %s for %s in %.1f s", kernel.entry, arch, time.perf_counter() - start)

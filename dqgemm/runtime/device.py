@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dqgemm import _C
 from dqgemm.runtime import cache
-from dqgemm.runtime.compiler import compile_kernel, find_kernel
+from dqgemm.runtime.compiler import compile_kernel, find_kernel, may_compile
 from dqgemm.runtime.kernel import Kernel
 
 OLDEST_CAPABILITY = 80
@@ -55,9 +55,9 @@ def device_facts(index: int) -> Device:
 def load(kernel: Kernel, index: int) -> _C.Function:
     """Compiles the kernel if need be, and loads it on a GPU. Safe while a CUDA graph is being captured."""
     arch = device_facts(index).arch
-    if not (compiled := find_kernel(kernel, arch)):
+    if not find_kernel(kernel, arch) and may_compile():
         _explain_wait()
-        compiled = compile_kernel(kernel, arch)
+    compiled = compile_kernel(kernel, arch)
     return _C.Function(compiled.cubin, compiled.symbol, index)
 
 

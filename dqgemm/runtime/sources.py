@@ -17,7 +17,12 @@ os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, a
 
 class Included(NamedTuple):
     digest: str  # of the files' contents, but not of their timestamps or where the folders lie
+    files: tuple[Path, ...]
     elsewhere: frozenset[str]  # the headers that none of the folders holds
+
+    def changed_files(self) -> list[Path]:
+        """Each file is read once in a process, so `digest` misses a later edit."""
+        return [file for file in self.files if digest([file.read_bytes()]) != _read(file)[0]]
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -47,7 +52,7 @@ def _follow(names: tuple[str, ...], folders: tuple[Path, ...]) -> Included:
         elif file not in digests:
             digests[file], nested = _read(file)
             pending += ((name, (file.parent, *folders)) for name in nested)
-    return Included(digest(digests.values()), frozenset(elsewhere))
+    return Included(digest(digests.values()), tuple(digests), frozenset(elsewhere))
 
 
 @functools.cache

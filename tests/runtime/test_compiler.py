@@ -52,6 +52,14 @@ def test_an_included_files_contents_count_and_its_timestamp_does_not(sandbox):
     assert compile_kernel(FILL, "sm_80").cubin != before.cubin
 
 
+def test_an_edit_under_a_running_program_is_not_cached_as_the_old_source(sandbox):
+    assert compiler.find_kernel(FILL, "sm_80") is None
+    (sandbox.sources / "value.cuh").write_text("constexpr int kValue = 2;\n")
+    with pytest.raises(CompileError, match=r"value\.cuh has changed since this program started"):
+        compile_kernel(FILL, "sm_80")
+    assert sandbox.entries() == []
+
+
 def test_the_included_part_of_cutlass_is_in_the_key(sandbox, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "PRECOMPILED", [])
     cutlass = tmp_path / "site" / toolchain.CUTLASS.folder / "cutlass"

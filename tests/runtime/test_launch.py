@@ -95,6 +95,9 @@ def test_a_user_who_waits_for_the_compiler_is_told_once(sandbox, monkeypatch, ca
     device._explain_wait.cache_clear()
     kernels = [Kernel("fill.cuh", f"fill<{index}>") for index in range(3)]
     compile_kernel(kernels[0], "sm_80")
+    with monkeypatch.context() as patch, pytest.raises(CompileError, match="forbids"):
+        patch.setenv("DQGEMM_COMPILE", "0")  # nobody waits then
+        load.__wrapped__(kernels[1], 0)
     told = []
     for kernel in kernels:
         load.__wrapped__(kernel, 0)
