@@ -13,7 +13,7 @@ import torch
 from dqgemm import _C
 from dqgemm.attention.cuda import variants as attention_variants
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
-from dqgemm.cli.options import parse_group_size, parse_positive, require_transformers
+from dqgemm.cli.options import parse_any_group_size, parse_positive, require_transformers
 from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.decoder.network import Network
 from dqgemm.decoder.support import check_model
@@ -39,7 +39,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--scale-dtype", nargs="+", choices=SCALE_DTYPES, help="of the scales (default: those of --dtype, and float16)")
     add("--weight-type", nargs="+", choices=WEIGHT_TYPES, help="default: int")
     add("--bits", nargs="+", type=int, choices=(4, 8), help="default: 4")
-    add("--group-size", nargs="+", type=parse_group_size, help="-1 is per channel (default: 128)")
+    add("--group-size", nargs="+", type=parse_any_group_size, help="-1 is per channel (default: 128)")
     add("--symmetric", nargs="?", choices=SYMMETRIES, const="yes", help="default: no, with zero points")
     add("--head-size", nargs="+", type=parse_head_size, help="also attention and Decoder, for these heads")
     add("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="of its keys and values (default: 16)")
@@ -66,6 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job]:
     """For any model with one of the formats and head sizes that the options list."""
+    if arguments.kv_bits != [16] and not arguments.head_size:
+        raise ValueError("--kv-bits needs MODEL or --head-size")
     names = arguments.dtype or list(DTYPES)
     dtypes = [DTYPES[name] for name in names]
     # GPTQ and AWQ checkpoints have float16 scales, whatever dtype they run in.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dqgemm import _C
-from dqgemm.cli import main
+from dqgemm.cli import main, precompile
 from dqgemm.experts import kernels as experts
 from dqgemm.gemm.cuda import variants
 from dqgemm.runtime import Kernel, compile_kernel, toolchain
@@ -112,3 +112,16 @@ def test_precompile_stops_at_once_if_it_cannot_save(sandbox, requests, capsys):
 def test_precompile_takes_the_dtypes_of_scales(sandbox, requests, options, scale_dtypes):
     assert main(["precompile", "--arch", "sm_80", "--dtype", "bfloat16", *options]) == 0
     assert requests == [("sm_80", [torch.bfloat16], [4], [128], [False], scale_dtypes, ["int"])]
+
+
+def test_precompile_takes_the_group_size_that_a_weight_type_fixes(sandbox, monkeypatch, capsys):
+    monkeypatch.setattr(precompile, "compile_all", lambda *_, **__: None)
+    options = ["precompile", "--arch", "sm_80", "--group-size", "16"]
+    assert main([*options, "--weight-type", "nvfp4"]) == 0
+    assert main(options) == 1
+    assert "multiple of 32" in capsys.readouterr().err
+
+
+def test_precompile_refuses_a_cache_without_attention(sandbox, capsys):
+    assert main(["precompile", "--arch", "sm_80", "--kv-bits", "4"]) == 1
+    assert "--kv-bits needs MODEL or --head-size" in capsys.readouterr().err
