@@ -17,6 +17,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 VLLM_VENV := .venv-vllm
 VLLM_INSTALLED := $(VLLM_VENV)/.installed
+# The kernels are compiled at run time, so only the extension's sources call for a new build.
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/runtime/* csrc/cpu/* csrc/cpu/*/* csrc/kernels/*/*.h)
 CXX_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-nvrtc test-vllm lint install clean
@@ -49,14 +51,13 @@ install: $(INSTALLED)
 clean:
 	rm -rf $(VENV) $(VLLM_VENV) build dist *.egg-info dqgemm/_C.*.so
 
-# The kernels are compiled at run time, so only the extension's sources call for a new build.
-$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/runtime/* csrc/cpu/* csrc/cpu/*/* csrc/kernels/*/*.h)
+$(INSTALLED): $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)" "$(TOOLKIT)" --editable ".[test]"
 	touch $@
 
 # vLLM's own dependencies are mostly GPU libraries, so only those that its model loader imports are installed.
-$(VLLM_INSTALLED): pyproject.toml setup.py tests/vllm_plugin/requirements.txt $(wildcard csrc/runtime/* csrc/cpu/* csrc/cpu/*/* csrc/kernels/*/*.h)
+$(VLLM_INSTALLED): $(BUILD_INPUTS) tests/vllm_plugin/requirements.txt
 	test -x $(VLLM_VENV)/bin/pip || $(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install "$(TORCH)" "$(TOOLKIT)" --requirement tests/vllm_plugin/requirements.txt --editable .
 	$(VLLM_VENV)/bin/pip install --no-deps vllm==0.35.0

@@ -1,4 +1,4 @@
-"""Linear layers with int4 and int8 weights, and fused attention, for PyTorch, on their own CUDA and CPU kernels."""
+"""Linear layers with int4, int8, FP8 and FP4 weights, and fused attention, for PyTorch, on CUDA and the CPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
