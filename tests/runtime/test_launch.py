@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dqgemm import _C
-from dqgemm.runtime import Kernel, compile_kernel, device, device_facts, in_green_context, load, toolchain
+from dqgemm.runtime import CompileError, Kernel, compile_kernel, device, device_facts, in_green_context, load, toolchain
 from tests.runtime.green import green_context
 
 HERE = Path(__file__).parent
