@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, activate, is_gated
 from dqgemm.nn.experts import QuantExperts, stack_prefixes
 
-_UNSUPPORTED = ("has_post_expert_norm", "_is_expert_parallel")  # flags of transformers' experts
-
 
 class ExpertsForm(NamedTuple):
     """What a fused experts module computes, and how its parameters are laid out.
@@ -72,16 +70,19 @@ def is_fused_experts(module: nn.Module) -> bool:
 
 def experts_form(module: Any) -> ExpertsForm | None:
     """None unless `module` is a fused experts module that a QuantExperts can replace."""
-    if not is_fused_experts(module) or any(getattr(module, flag, False) for flag in _UNSUPPORTED):
+    if not is_fused_experts(module) or getattr(module, "_is_expert_parallel", False):
         return None
     is_llama4 = _is_stock(module, "Llama4TextExperts")
     # transformers sets these flags on the experts whose forward is (hidden_states, top_k_index, top_k_weights).
     if not is_llama4 and not hasattr(module, "is_concatenated"):
         return None
+    if _has_norm(module) and "post_expert_norm" not in module._modules:
+        return None
     has_gate, has_bias = getattr(module, "has_gate", True), getattr(module, "has_bias", False)
     is_transposed, is_interleaved = is_llama4 or module.is_transposed, not (is_llama4 or module.is_concatenated)
     weights = {"gate_up_proj" if has_gate else "up_proj", "down_proj"}
-    if module.state_dict().keys() != weights | {f"{name}_bias" for name in weights if has_bias}:
+    state = {key for key in module.state_dict() if not (_has_norm(module) and key.startswith("post_expert_norm."))}
+    if state != weights | {f"{name}_bias" for name in weights if has_bias}:
         return None
 
     def apply_gate(y: Tensor) -> Tensor:
@@ -119,7 +120,11 @@ def can_replace_experts(model: nn.Module, name: str) -> bool:
 
 
 def replace_experts(model: nn.Module, name: str, experts: Any) -> None:
+    source: Any = model.get_submodule(name)
     model.set_submodule(name, experts)
+    if _has_norm(source):
+        experts.post_expert_norm = source.post_expert_norm
+        experts.forward = partial(normed_forward, experts, type(source)._apply_post_expert_norm, len(source.down_proj))
     if experts.weights_on_input:
         block: Any = model.get_submodule(name.rpartition(".")[0])
         block.forward = partial(llama4_forward, block)
@@ -134,6 +139,25 @@ def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     scores, logits = block.router(tokens)
     weights, index = scores.topk(block.top_k)
     return block.shared_expert(tokens) + block.experts(tokens, index, weights), logits
+
+
+def normed_forward(
+    experts: Any, norm: Callable[..., Tensor], count: int, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Some families normalize each expert's result before weighting it. So each choice runs as a token of its own.
+
+    Pickled models refer to this function by its name.
+    """
+    index = top_k_index.clamp(0, count - 1)
+    weights = top_k_weights.float() * (index == top_k_index)
+    rows, choices = x.flatten(0, -2).repeat_interleave(index.size(-1), dim=0), index.reshape(-1, 1)
+    results = type(experts).forward(experts, rows, choices, weights.new_ones(choices.shape))
+    results = norm(experts, results, choices[:, 0]).unflatten(0, index.shape)
+    return (results * weights[..., None]).sum(-2).to(x.dtype)
+
+
+def _has_norm(module: nn.Module) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
 
 
 def _is_stock(module: nn.Module, class_name: str) -> bool:

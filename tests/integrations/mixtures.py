@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -31,12 +32,31 @@ FAMILIES = {
         {"text_config": LOCAL | MINIMAX, "vision_config": VISION, "projector_hidden_size": 32},
     ),
 }
-TRANSPOSED, INTERLEAVED = ("gpt-oss", "llama-4"), ("gpt-oss",)
+STEP = ROUTED | {"share_expert_dim": 32, "mlp_layer_types": ["sparse"] * 2, "swiglu_limits": [0.5, 0]}
+STEP |= {"sliding_window": 4}
+# These take no part in the tests of every family, only in their own.
+OTHERS = {
+    "ergo": (
+        "ErgoForCausalLM",
+        TEXT | {"moe_intermediate_size": 96, "num_experts": 4, "num_dense_blocks": 0, "shared_intermediate_size": 32},
+    ),
+    "muse-spark": (
+        "MuseSparkTextModel",
+        LOCAL | {"moe_intermediate_size": 96, "moe_hidden_size": 32, "mlp_layer_types": ["sparse"] * 2},
+    ),
+    "step-3.7": (
+        "Step3p7ForConditionalGeneration",
+        {"text_config": STEP, "vision_config": VISION | {"hidden_size": 32, "image_size": 8}},
+    ),
+}
+TRANSPOSED, INTERLEAVED = ("gpt-oss", "llama-4", "ergo"), ("gpt-oss",)
 STACK = re.compile(r"(.*\.experts)\.((?:gate_up|up|down)_proj)(_bias)?")
 
 
 def tiny_mixture(family):
-    name, settings = FAMILIES[family]
+    name, settings = (FAMILIES | OTHERS)[family]
+    if not hasattr(transformers, name):
+        pytest.skip(f"this transformers has no {name}")
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**settings)).eval()
     for parameter in model.parameters():

@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,6 +26,7 @@ from tests.layers import BF16, assert_close, assert_same_state, captured, float_
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*o_a_proj")  # DeepSeek-V4's block-diagonal layer stays in float
 TYPES = dict(zip(FAMILIES, ["mxfp4", "fp8", "nvfp4", "int", "int"], strict=True))
+TYPES |= {"ergo": "nvfp4", "muse-spark": "mxfp4"}
 
 
 def experts_of(model):
@@ -47,7 +49,7 @@ def quantized_with_twin(family, dtype=torch.float32):
     return model, float_twin(twin, model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "ergo"])
 def test_float_experts_are_quantized_saved_and_loaded(tmp_path, family):
     model, twin = quantized_with_twin(family)
     assert_all_experts_are(QuantExperts, model)
@@ -84,6 +86,8 @@ def test_a_float_checkpoint_loads_as_quantize_model_converts_it(tmp_path, family
         ("deepseek-v4", m.mxfp4, "singles"),
         ("nemotron-h", m.nvfp4, "singles"),
         ("minimax-m3", m.nvfp4, "singles"),
+        ("ergo", m.fp8, "stacked"),
+        ("ergo", m.act_order, "shares"),
         ("gpt-oss", m.act_order, "shares"),
         ("llama-4", m.act_order, "singles"),
         ("nemotron-h", m.act_order, "singles"),
@@ -152,7 +156,42 @@ def test_a_stack_that_the_checkpoint_transposes(tmp_path):
     assert_all_experts_are(QuantExperts, model)
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "llama-4"])
+@pytest.mark.parametrize("encode", [m.in_float, m.fp8, m.nvfp4])
+def test_gate_and_up_projections_in_stacks_of_their_own(tmp_path, encode):
+    """Step 3.7's checkpoints have moe.gate_proj.weight, moe.up_proj.weight and moe.down_proj.weight."""
+    (model := tiny_mixture("step-3.7")).save_pretrained(tmp_path / "twin")
+    model.save_pretrained(source := tmp_path / "source")
+    floats = load_file(source / "model.safetensors")
+    stored = dict(floats)
+    for key in [key for key in floats if re.search(r"moe\.\w+_proj\.weight", key)]:
+        experts = [encode(matrix) for matrix in floats[key]]
+        stored |= {key.replace("weight", part): torch.stack([each[part] for each in experts]) for part in experts[0]}
+    w.save_tensors(tmp_path / "twin" / "model.safetensors", floats)
+    w.save_tensors(tmp_path / "quantized.safetensors", stored)
+    (tmp_path / "quantized.safetensors").replace(source / "model.safetensors")
+    w.edit_config(source, quantization_config=m.CONFIGS[encode])
+    twin = type(model).from_pretrained(tmp_path / "twin")
+    if encode is m.in_float:
+        kept = type(twin).from_pretrained(source, quantization_config=dqgemm.DqgemmConfig(skip="*"))
+        assert_same_state(kept.state_dict(), twin.state_dict())
+        dqgemm.quantize_model(twin)
+    assert main(["prepack", str(source), str(tmp_path / "packed")]) == 0
+    for folder in (source, tmp_path / "packed"):
+        assert_all_experts_are(QuantExperts, loaded := dqgemm.from_pretrained(folder))
+        assert_same_logits(loaded, twin)
+
+
+def test_each_expert_s_result_is_normalized_before_it_is_weighted():
+    model, twin = quantized_with_twin("muse-spark")
+    assert_all_experts_are(QuantExperts, model)
+    x, weights = torch.randn(3, 32), torch.rand(3, 2)
+    index = torch.tensor([[0, 3], [2, 4], [1, 0]])  # 4 names no expert
+    twin.set_experts_implementation("eager")
+    ours, theirs = (each.layers[0].mlp.experts(x, index, weights) for each in (model, twin))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "llama-4", "ergo"])
 def test_an_offloaded_mixture(tmp_path, family):
     twin = mixture_checkpoint(source := tmp_path / "source", family, m.fp8, "stacked")
     options = {"offload_folder": tmp_path / "disk", "offload_buffers": True}
@@ -216,7 +255,7 @@ def first_block(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "ergo"])
 @torch.no_grad()
 def test_a_mixture_replays_in_a_graph(family):
     """In 16 bits a near tie may route a token to another expert, so only most tokens have to match the twin."""
@@ -233,7 +272,7 @@ def test_a_mixture_replays_in_a_graph(family):
         assert errors.quantile(0.75) < 0.02
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "llama-4", "nemotron-h"])
+@pytest.mark.parametrize("family", ["gpt-oss", "llama-4", "nemotron-h", "ergo"])
 def test_a_mixture_compiles_and_passes_gradients_on(family):
     model, twin = quantized_with_twin(family)
     x, grad = torch.randn(1, 5, 64, requires_grad=True), torch.randn(1, 5, 64)

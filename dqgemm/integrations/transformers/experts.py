@@ -29,8 +29,8 @@ from dqgemm.quant import PackedWeight, shards
 class Stack:
     """One parameter of a fused experts module, and the names under which a checkpoint may hold it.
 
-    That is whole; or as each expert's share, such as `3.gate_up_proj.weight`; or as single projections, such as
-    `3.gate_proj.weight`. `kind` is "weight" or "bias".
+    That is whole; or as two halves, the stacks `gate_proj` and `up_proj`; or as each expert's share, such as
+    `3.gate_up_proj.weight`; or as single projections, such as `3.gate_proj.weight`. `kind` is "weight" or "bias".
     """
 
     def __init__(self, owner: str, module: Any, form: ExpertsForm, prefix: str, kind: str) -> None:
@@ -41,6 +41,7 @@ class Stack:
         self.like: Tensor = getattr(module, parameter)
         experts = range(form.num_experts)
         self.whole = f"{owner}.{parameter}"
+        self.halves = [f"{owner}.{name}" for name in self.rows if len(self.rows) > 1 and kind == "weight"]
         self.shares = [f"{owner}.{expert}.{prefix}proj.{kind}" for expert in experts]
         self.singles = [f"{owner}.{expert}.{name}.{kind}" for expert, name in product(experts, self.rows)]
         self.packed_bias = f"{owner}.{'down' if prefix == 'down_' else 'gate_up'}_bias"  # QuantExperts' name for it
@@ -57,7 +58,10 @@ class Stack:
             if keep_float_whole:
                 return
         if whole is not None:
-            self._replace(weights, self.whole, self.shares, self._shares_of(whole))
+            self._replace(weights, self.whole, self.shares, self._experts_of(whole, len(self.rows)))
+        for index, name in enumerate(self.halves):
+            if name in weights:
+                self._replace(weights, name, self.singles[index::2], self._experts_of(weights[name], 1))
         for expert, name in enumerate(self.shares):
             if len(self.rows) > 1 and name in weights:
                 singles = self.singles[expert * len(self.rows) : (expert + 1) * len(self.rows)]
@@ -116,17 +120,19 @@ class Stack:
         """The single projections within the float module's parameter."""
         return (share[rows] for share, rows in product(self.form.by_rows(whole), self.rows.values()))
 
-    def _shares_of(self, whole: Plain | Quantized) -> list[Plain] | list[Quantized]:
+    def _experts_of(self, stack: Plain | Quantized, projections: int) -> list[Plain] | list[Quantized]:
+        """Each expert's part of a stack that holds so many projections."""
         experts = range(self.form.num_experts)
-        if isinstance(whole, Plain):
+        count = stack.expert_count if isinstance(stack, Quantized) else len(torch.atleast_1d(stack.like))
+        if count != len(experts):
+            raise CheckpointError(f"{stack.where}: it has {count or 'no'} experts, not {len(experts)}")
+        if isinstance(stack, Plain):
             by_rows = Plain(
-                whole.keys, whole.where, self.form.by_rows(whole.like), lambda: self.form.by_rows(whole.load())
+                stack.keys, stack.where, self.form.by_rows(stack.like), lambda: self.form.by_rows(stack.load())
             )
             return [_indexed(by_rows, expert) for expert in experts]
-        if whole.expert_count != len(experts):
-            raise CheckpointError(f"{whole.where}: it has {whole.expert_count} experts, not {len(experts)}")
-        shape = len(self.rows) * self.shape[0], self.shape[1]
-        return [whole.expert(expert, shape, self.form.is_transposed) for expert in experts]
+        shape = projections * self.shape[0], self.shape[1]
+        return [stack.expert(expert, shape, self.form.is_transposed) for expert in experts]
 
     def _singles_of(self, share: Plain | Quantized) -> list[Plain] | list[Quantized]:
         if isinstance(share, Plain):
@@ -150,7 +156,7 @@ def stacks_of(owner: str, module: Any, form: ExpertsForm, kind: str) -> list[Sta
 def stored_names(owner: str, module: Any, form: ExpertsForm) -> Iterator[str]:
     """Every name that a part of these experts may have in a checkpoint, but not in the float model."""
     for stack in stacks_of(owner, module, form, "weight") + stacks_of(owner, module, form, "bias"):
-        yield from (*stack.shares, *stack.singles, stack.packed_bias)
+        yield from (*stack.halves, *stack.shares, *stack.singles, stack.packed_bias)
 
 
 def plan_experts(

@@ -45,14 +45,17 @@ def by_model_name(checkpoint: Checkpoint, model: Any, conversions: Sequence[Any]
         for name in stored_names(owner, module, form)
     }
 
-    def place(key: str, is_converted: bool) -> tuple[str, str | None]:
+    # A reader itself transposes a quantized stack of experts, so only converters that join two stacks apply to one.
+    joiners = [converter for converter in converters if _joins_stacks(converter)]
+
+    def place(key: str, is_converted: bool, applicable: list[Any]) -> tuple[str, str | None]:
         """The name, and the pattern of the converter that leads there."""
         if is_converted and (key in state or key in expert_parts):
             return key, None
         respelled = _MIXTRAL_NAME.sub(lambda match: _MIXTRAL_PROJECTIONS[match[0]], key)
         for spelling, rules, targets in (
             (_PLURAL_NAME.sub(r".\2.\1.", respelled), (renamings, []), expert_parts),
-            (key, (renamings, [] if is_converted else converters), state),
+            (key, (renamings, applicable), state),
             (key, ([], []), state),
         ):
             name, pattern = rename_source_key(spelling, *rules, model.base_model_prefix, targets)
@@ -64,9 +67,12 @@ def by_model_name(checkpoint: Checkpoint, model: Any, conversions: Sequence[Any]
     inputs: defaultdict[str, list[tuple[str, Any]]] = defaultdict(list)
     for key, weight in sorted(checkpoint.weights.items(), key=lambda item: dot_natural_key(item[0])):
         reader = weight.reader if isinstance(weight, Quantized) else checkpoint.reader
-        # We write weights that are converted already, and a reader itself transposes a quantized stack of experts.
-        is_stack = isinstance(weight, Quantized) and weight.expert_count is not None
-        name, pattern = place(key, is_stack or isinstance(reader, NativeReader))
+        if isinstance(reader, NativeReader):  # we write weights that are converted already
+            name, pattern = place(key, True, [])
+        elif isinstance(weight, Quantized) and weight.expert_count is not None:
+            name, pattern = place(key, True, joiners)
+        else:
+            name, pattern = place(key, False, converters)
         if pattern is not None:
             inputs[name].append((pattern, weight))
         elif weights.setdefault(name, weight) is not weight:
@@ -76,11 +82,21 @@ def by_model_name(checkpoint: Checkpoint, model: Any, conversions: Sequence[Any]
     original = deepcopy(model) if inputs else model  # converters look at layers that are about to be replaced
     for name, sources in inputs.items():
         converter = converter_of[sources[0][0]]
-        if all(isinstance(weight, Plain) for _, weight in sources):
+        halves = [name.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
+        if converter in joiners and halves[0] in expert_parts:
+            weights.update({halves[converter.source_patterns.index(pattern)]: weight for pattern, weight in sources})
+        elif all(isinstance(weight, Plain) for _, weight in sources):
             weights.update(_converted(original, name, converter, sources))
         else:
             weights.update(_rearranged(name, converter, sources))
     return weights
+
+
+def _joins_stacks(converter: Any) -> bool:
+    """Whether it puts a stack of gate projections and one of up projections together, as Step 3.7's does."""
+    operations = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
+    is_gate_up = converter.target_patterns[0].endswith("experts.gate_up_proj")
+    return is_gate_up and operations == [(Concatenate, 1)] and len(converter.source_patterns) == 2
 
 
 def _rearranged(name: str, converter: Any, sources: list[tuple[str, Any]]) -> Weights:
