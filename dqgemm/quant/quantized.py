@@ -22,8 +22,9 @@ class QuantizedWeight:
     An integer code's value is `code - zeros[n, g]`. That of any other is the e4m3 or e2m1 number with its bits.
 
     Construction checks every argument and normalizes it, without changing any weight's value: codes and zeros become
-    uint8, FP4's scales bfloat16 and `g_idx` int32, groups after the last one in `g_idx` are dropped, and so is a
-    `g_idx` that only repeats what `group_size` says. Values on the meta device are not checked.
+    uint8, one-byte scales bfloat16 and `g_idx` int32, FP8's scales for a tensor or for square blocks are repeated for
+    each row, groups after the last one in `g_idx` are dropped, and so is a `g_idx` that only repeats what
+    `group_size` says. Values on the meta device are not checked.
     """
 
     codes: Tensor  # uint8 [out_features, in_features], each below 2 ** bits
@@ -51,6 +52,9 @@ class QuantizedWeight:
         check_scheme(bits, group_size, has_g_idx=g_idx is not None, weight_type=weight_type)
         codec = codec_class(weight_type)
         _check_types(codes, scales, zeros=zeros, g_idx=g_idx, global_scales=global_scales)
+        check_matrix("codes", codes.shape)
+        if g_idx is None:
+            scales = codec.scales_by_row(scales, len(codes), group_size)
         _check_shapes(codes, scales, zeros, group_size, g_idx)
         if zeros is not None and not codec.allows_zeros:
             raise ValueError(f"{weight_type} has no zero points, so zeros must be None")
@@ -121,7 +125,6 @@ def _check_types(codes: Tensor, scales: Tensor, **optional: Tensor | None) -> No
 
 
 def _check_shapes(codes: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int, g_idx: Tensor | None) -> None:
-    check_matrix("codes", codes.shape)
     out_features, in_features = codes.shape
     if g_idx is None:
         expected = [out_features, group_count(in_features, group_size)]

@@ -84,10 +84,19 @@ def test_float32_fp8_scales_per_tensor_channel_group_or_block_keep_their_bits(bl
     shape = (math.ceil(200 / block_rows), math.ceil(300 / width))
     stored = torch.rand(shape) * 2.0 ** torch.randint(-140, 110, shape)
     scales = stored.repeat_interleave(block_rows, 0)[:200]
-    packed = prepack(QuantizedWeight(codes, scales, None, 8, group_size, weight_type="fp8"))
+    packed = prepack(QuantizedWeight(codes, stored, None, 8, group_size, weight_type="fp8"))
     assert torch.equal(unpack(packed).codes, codes.view(torch.uint8))
     assert torch.equal(unpack(packed).scales.view(torch.int32), scales.view(torch.int32))
     assert torch.equal(dequantize(packed), codes.float() * scales.repeat_interleave(width, 1)[:, :300])
+
+
+@pytest.mark.parametrize(("shape", "group_size"), [((), -1), ((1,), -1), ((3,), -1), ((1, 2), 32), ((3, 2), 32)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_fp8_scales_as_checkpoints_shape_them(shape, group_size, dtype):
+    codes, scales = torch.randn(3, 64).to(torch.float8_e4m3fn), 2.0 ** torch.randint(-100, 100, shape)
+    weight = QuantizedWeight(codes, scales.to(dtype), None, 8, group_size, weight_type="fp8")
+    expected = codes.float() * (scales.reshape(-1, 1) if group_size == -1 else scales.repeat_interleave(32, 1))
+    assert torch.equal(dequantize(prepack(weight)), expected)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +192,9 @@ def test_a_value_that_the_format_cannot_hold_is_refused(weight_type, field, valu
             TypeError,
             "float8_e4m3fn .* not torch.float8_e5m2",
         ),
+        ("fp8", {"scales": torch.ones(2, 1)}, ValueError, r"scales must have shape \[3, 1\] .* not \[2, 1\]"),
+        ("fp8", {"scales": torch.full((3, 1), math.nan).to(torch.float8_e8m0fnu)}, ValueError, "scales contain NaN"),
+        ("mxfp4", {"scales": torch.ones(1, 1)}, ValueError, r"scales must have shape \[3, 1\]"),
         ("mxfp4", {"global_scales": torch.ones(1)}, ValueError, "mxfp4 takes no global_scales"),
         ("mxfp4", {"group_size": 64}, ValueError, "group_size must be 32 for mxfp4"),
         ("mxfp4", {"scales": torch.ones(3, 1).to(torch.float8_e4m3fn)}, TypeError, "float8_e8m0fnu"),

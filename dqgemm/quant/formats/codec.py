@@ -72,6 +72,11 @@ class Codec(ABC):
             raise ValueError("scales contain NaN or infinite values")
         return scales.detach()
 
+    @classmethod
+    def scales_by_row(cls, scales: Tensor, rows: int, group_size: int) -> Tensor:
+        """A caller's scales as [rows, groups], if the format lets rows share them. Their shape is checked later."""
+        return scales
+
     def check_words(self, words: Tensor) -> None:  # noqa: B027
         """Raise if stored words hold a code that stands for no number. In most formats there is none."""
 

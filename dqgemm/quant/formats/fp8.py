@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from dqgemm.quant.formats.codec import Codec, Scales
+from dqgemm.quant.formats.fp4 import Mxfp4
 from dqgemm.quant.formats.minifloat import E4M3, LARGEST_E4M3, decode_e4m3, encode_e4m3, group_magnitudes, nearest_codes
-from dqgemm.quant.groups import divided, nudged
+from dqgemm.quant.groups import divided, group_count, nudged
 from dqgemm.quant.layout import HALF_DTYPES
 
 NAN_MAGNITUDE = 0x7F
@@ -39,6 +40,22 @@ class Fp8(Codec):
         codes = super().checked_codes(codes.detach().view(torch.uint8) if codes.dtype == E4M3 else codes, bits)
         _refuse_nan(codes)
         return codes
+
+    @classmethod
+    def checked_scales(cls, scales: Tensor) -> Tensor:
+        """They may also be e8m0, as in MXFP8 and DeepSeek-V4."""
+        if scales.dtype == Mxfp4.scale_type:
+            scales = Mxfp4.scale_values(scales.detach().view(torch.uint8))
+        return super().checked_scales(scales)
+
+    @classmethod
+    def scales_by_row(cls, scales: Tensor, rows: int, group_size: int) -> Tensor:
+        """Checkpoints have one for the whole tensor, a vector for its channels, or a table for square blocks."""
+        if group_size == -1:
+            is_shared = scales.numel() == 1 or scales.shape == (rows,)
+            return scales.reshape(-1, 1).expand(rows, 1) if is_shared else scales
+        is_by_block = scales.dim() == 2 and len(scales) == group_count(rows, group_size)
+        return scales.repeat_interleave(min(group_size, rows), dim=0)[:rows] if is_by_block else scales
 
     def check_words(self, words: Tensor) -> None:
         _refuse_nan(words.view(torch.uint8))
