@@ -120,6 +120,12 @@ class QuantExperts(PackedModule):
                 raise ValueError(f"cannot quantize {prefix[:-1]}: {error}") from error
         return layer
 
+    def reset_down(self, *, bits: int = 4, group_size: int = 128, weight_type: str = "int") -> None:
+        """Make the down projections zeros of a format of their own, to load a state that mixes two."""
+        down = self.packed[1]
+        shape, like = (down.format.out_features, down.format.in_features), (self._weight_dtype, down.words.device)
+        self._set_packed("down_", empty_packed(*shape, bits, group_size, False, *like, weight_type=weight_type))
+
     @property
     def packed(self) -> tuple[PackedWeight, PackedWeight]:
         """All experts' gate_up weights stacked into one, and their down weights into another."""
@@ -153,7 +159,9 @@ class QuantExperts(PackedModule):
         refuse_act_order(map(self._get_packed, self._slots))
 
     def extra_repr(self) -> str:
+        first, second = (slot.format for slot in self._slots.values())
         unusual = {
+            "down_weight_type": second.weight_type != first.weight_type and second.weight_type,
             "gate": self.gate != PLAIN_GATE and self.gate,
             "bias": self.gate_up_bias is not None or self.down_bias is not None,
             "weights_on_input": self.weights_on_input,

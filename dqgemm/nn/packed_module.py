@@ -45,7 +45,7 @@ class PackedModule(nn.Module):
 
     @property
     def _format(self) -> WeightFormat:
-        """That of the first weight. A module's weights all have the same type, bits and group size."""
+        """That of the first weight."""
         return next(iter(self._slots.values())).format
 
     def _scheme_repr(self) -> str:

@@ -121,6 +121,15 @@ def nvfp4(matrix):
     return {"weight": _fp4(matrix, scales.double() * overall), "weight_scale": scales, "weight_scale_2": overall}
 
 
+def mixed(matrix):
+    """As recipes that keep the down projections, whose columns are the 96 hidden activations, in 8 bits."""
+    if matrix.shape[1] != 96:
+        return nvfp4(matrix)
+    codes, scale = torch.randn(matrix.shape).to(torch.float8_e4m3fn), torch.rand(()) / 4
+    matrix.copy_(codes.float() * scale)
+    return {"weight": codes, "weight_scale": scale}
+
+
 def in_float(matrix):
     return {"weight": matrix}
 
@@ -132,6 +141,11 @@ CONFIGS = {
     fp8: FP8,
     mxfp4: FP8,
     nvfp4: {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    mixed: {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"up_proj": {"quant_algo": "NVFP4"}, "down_proj": {"quant_algo": "FP8"}},
+    },
     in_float: None,
 }
 

@@ -86,6 +86,7 @@ def test_a_float_checkpoint_loads_as_quantize_model_converts_it(tmp_path, family
         ("deepseek-v4", m.mxfp4, "singles"),
         ("nemotron-h", m.nvfp4, "singles"),
         ("minimax-m3", m.nvfp4, "singles"),
+        ("gpt-oss", m.mixed, "singles"),
         ("ergo", m.fp8, "stacked"),
         ("ergo", m.act_order, "shares"),
         ("gpt-oss", m.act_order, "shares"),
@@ -270,6 +271,19 @@ def test_a_mixture_replays_in_a_graph(family):
         expected = first_block(twin)(x.cpu().float())
         errors = (y.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
         assert errors.quantile(0.75) < 0.02
+
+
+@torch.no_grad()
+def test_down_projections_in_a_format_of_their_own(tmp_path, device):
+    twin = mixture_checkpoint(source := tmp_path / "source", "gpt-oss", m.mixed, "stacked")
+    loaded = dqgemm.from_pretrained(source).get_submodule(EXPERTS)
+    experts = QuantExperts(4, 64, 96, weight_type="nvfp4", gate=loaded.gate, bias=True, device=device)
+    experts.reset_down(group_size=-1, weight_type="fp8")
+    experts.load_state_dict(loaded.state_dict())
+    assert "down_weight_type=fp8" in repr(experts)
+    x, (weights, index) = torch.randn(5, 64).to(BF16), torch.rand(5, 4).topk(2)
+    expected = twin.get_submodule(EXPERTS)(x.float(), index, weights)
+    assert_close(experts(*(tensor.to(device) for tensor in (x, index, weights))), expected)
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "llama-4", "nemotron-h", "ergo"])

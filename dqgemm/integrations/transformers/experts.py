@@ -170,9 +170,9 @@ def plan_experts(
         if stack not in packed:
             stack.split(weights, keep_float_whole=True)
     where = next(weights[key].where for key in (stacks[0].whole, stacks[0].singles[0]) if key in weights)
-    scheme, *others = stacks[0].schemes(weights) | stacks[1].schemes(weights)
+    first, second = (stack.schemes(weights) for stack in stacks)
 
-    if others or (scheme and scheme.act_order):
+    if not _can_stack(first, second):
         if packed:
             raise CheckpointError(f"{where}: stacked experts must have one format, without act-order")
         for stack in stacks + biases:
@@ -180,18 +180,30 @@ def plan_experts(
         replace_experts(model, name, SeparateExperts(form, module.down_proj.dtype))
         return []
 
-    stays_float = scheme is None and not quantize
+    stays_float = first == {None} and not quantize
     for stack in [*stacks, *biases] if stays_float else biases:
         if (stack.whole if stays_float else stack.packed_bias) not in weights:
             stack.split(weights)
             stack.merge(weights, for_packed_experts=not stays_float)
     if stays_float:
         return []
-    scheme = scheme or recipe.scheme
+    schemes = [scheme or recipe.scheme for scheme in (*first, *second)]
     with blame(where):
-        options = form.options | placeholder_options(scheme, module.down_proj.dtype)
-        replace_experts(model, name, QuantExperts(*form[:3], bias=form.has_bias, **options))
-    return [stack.step(weights, recipe, scheme) for stack in stacks]
+        options = form.options | placeholder_options(schemes[0], module.down_proj.dtype)
+        experts, down = QuantExperts(*form[:3], bias=form.has_bias, **options), schemes[1]
+        if down != schemes[0]:
+            experts.reset_down(bits=down.bits, group_size=down.group_size, weight_type=down.weight_type)
+    replace_experts(model, name, experts)
+    return [stack.step(weights, recipe, scheme) for stack, scheme in zip(stacks, schemes, strict=True)]
+
+
+def _can_stack(first: set[Scheme | None], second: set[Scheme | None]) -> bool:
+    """Whether matrices of these schemes make two stacks, both quantized or both float."""
+    schemes = [scheme for scheme in first | second if scheme]
+    if len(first) > 1 or len(second) > 1 or any(scheme.act_order for scheme in schemes):
+        return False
+    # Two integer formats stay apart, because that is how release 0.1's state dicts hold them.
+    return first == second or (len(schemes) == 2 and any(scheme.weight_type != "int" for scheme in schemes))
 
 
 def _indexed(weight: Plain, index: int | slice) -> Plain:
