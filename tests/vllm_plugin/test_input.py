@@ -36,7 +36,7 @@ def test_the_choice_is_logged(ranks, folder):
     ("config", "message"),
     [
         (GPTQ | {"bits": 3}, "config.json: bits must be 4 or 8, not 3"),
-        ({"quant_method": "fp8"}, "quant_method 'fp8' is not supported"),
+        ({"quant_method": "hqq"}, "quant_method 'hqq' is not supported"),
         (None, "qweight is quantized, but no quantization config describes that format"),
         (GPTQ | {"group_size": 64}, "mlp.down_proj: qzeros has shape [7, 16], not [4, 16]"),
     ],

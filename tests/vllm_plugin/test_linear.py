@@ -4,12 +4,10 @@ import pytest
 import torch
 
 import dqgemm
-from dqgemm.cli import main
 from tests.checkpoints import writers
 from tests.checkpoints.writers import AWQ, GPTQ, IDS, awq, compressed, compressed_config, gptq
-from tests.vllm_plugin.models import SIZES, assert_close, assert_serves, checkpoint
+from tests.vllm_plugin.models import DOWN, QKV, SIZES, assert_close, assert_serves, checkpoint, prepacked, weights
 
-QKV, DOWN = "model.layers.0.self_attn.qkv_proj", "model.layers.0.mlp.down_proj"
 FORMATS = {
     "gptq-v1": (gptq, GPTQ, {}),
     "gptq-v2-int8": (partial(gptq, version=2), GPTQ | {"bits": 8, "format": "gptq_v2"}, {"bits": 8}),
@@ -24,11 +22,6 @@ FORMATS = {
 def formatted(folder, format, **options):
     write, config, scheme = FORMATS[format]
     return checkpoint(folder, write, config, scheme=lambda name: scheme, **options)
-
-
-def weights(ranks, name):
-    """Each rank's share of a layer, as float32."""
-    return [torch.cat([dqgemm.dequantize(piece) for piece in pieces]) for pieces in ranks.call("pieces", name)]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -124,8 +117,7 @@ def test_a_float_checkpoint_is_quantized_as_from_pretrained_does(ranks, tmp_path
 @pytest.mark.parametrize("format", ["awq", "gptq-act-order"])
 def test_a_prepacked_folder_needs_no_flag(format, ranks, tmp_path):
     twin = formatted(tmp_path / "model", format)
-    assert main(["--traceback", "prepack", str(tmp_path / "model"), str(tmp_path / "packed")]) == 0
-    assert_serves(ranks, tmp_path / "packed", twin, flags=())
+    assert_serves(ranks, prepacked(tmp_path / "model"), twin, flags=())
 
 
 @pytest.mark.parametrize(("kind", "count"), [("qwen2", 1), ("qwen3", 2)])

@@ -4,20 +4,30 @@ import json
 import logging
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from logging.handlers import BufferingHandler
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import torch
-import torch.nn.functional as F
 import vllm.v1.worker.cpu.shm  # noqa: F401  (makes torch.accelerator usable without one)
 from pydantic import ValidationError
 from torch._dynamo.utils import counters
-from vllm.config import CompilationMode, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.compilation.caching import compute_env_and_config_hashes
+from vllm.config import CompilationMode, LoRAConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.lora.layers.utils import _get_lora_device
+from vllm.lora.utils import from_layer
+from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.router import fused_topk_router
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -27,8 +37,14 @@ state = SimpleNamespace(log=BufferingHandler(capacity=1 << 20))
 def attend(layer, query, key, value, **options):
     """Causal attention over one sequence, without a cache."""
     q, k, v = (tensor.view(len(tensor), -1, layer.head_size).transpose(0, 1).float() for tensor in (query, key, value))
-    output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.impl.scale, enable_gqa=True)
-    return output.transpose(0, 1).flatten(1).to(query.dtype)
+    k, v = (tensor.repeat_interleave(len(q) // len(k), 0) for tensor in (k, v))
+    age = torch.arange(len(query))[:, None] - torch.arange(len(query))
+    is_hidden = (age < 0) | (age >= (layer.sliding_window or len(query)))
+    scores = (q @ k.mT * layer.impl.scale).masked_fill(is_hidden, -torch.inf)
+    sinks = getattr(layer.impl, "sinks", None)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
+    return ((scores - total).exp() @ v).transpose(0, 1).flatten(1).to(query.dtype)
 
 
 def route(weights, indices, token_indices, logits, renormalize):
@@ -65,7 +81,9 @@ def configure(folder, flags=("--quantization", "dqgemm"), dtype="auto", compiled
 
 def load(folder, **options):
     configure(folder, **options)
-    with set_current_vllm_config(state.config):
+    # vLLM refuses experts without a gate on the CPU, for want of kernels of its own.
+    platform = Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
+    with set_current_vllm_config(state.config), patch.object(moe_config, "current_platform", platform):
         state.model = get_model(vllm_config=state.config)
     return state.config.model_config.dtype
 
@@ -99,3 +117,61 @@ def messages():
 
 def load_again(name, tensor):
     state.model.load_weights([(name, tensor)])
+
+
+def expert_weights(name):
+    """Of the mixture within this module."""
+    layers = state.model.get_submodule(name).modules()
+    return next(layer for layer in layers if isinstance(layer, RoutedExperts)).dqgemm.dequantize()
+
+
+def cache_key():
+    return compute_env_and_config_hashes(state.config)[1]
+
+
+def cache_dtype():
+    return state.config.cache_config.cache_dtype
+
+
+def helpers_view(name):
+    """What vLLM's code for LoRA and latent attention finds in a layer."""
+    layer = state.model.get_submodule(name)
+    found = _get_lora_device(layer), _get_kv_b_proj_input_dtype(layer, use_fp8_prefill=True)
+    return *found, get_and_maybe_dequant_weights(layer, layer.params_dtype), layer.weight.clone()
+
+
+@torch.inference_mode()
+def with_lora(name, x):
+    """A layer's result inside vLLM's LoRA wrapper, whose own kernel is left out."""
+    with set_current_vllm_config(state.config):
+        wrapper = from_layer(state.model.get_submodule(name), 1, LoRAConfig(lora_dtype=x.dtype), [])
+        wrapper.set_mapping(SimpleNamespace(add_lora_linear=lambda output, *args, **options: output))
+        with set_forward_context(None, state.config):
+            result = wrapper(x)
+    return type(wrapper).__name__, result[0] if isinstance(result, tuple) else result
+
+
+def load_with_mock_gpu(folder, **options):
+    """The kernels that loading readies if the layers are on an H100."""
+    loaded = set()
+    with patch.multiple(
+        "dqgemm.warmup",
+        _gpu_of=lambda module: 0,
+        device_facts=lambda index: import_module("dqgemm.runtime").typical_device("sm_90a"),
+        load_all=lambda kernels, *rest: loaded.update(kernel.entry for kernel in kernels),
+    ):
+        load(folder, **options)
+    return loaded
+
+
+def activations(name, y, limit=None, alpha=None, beta=None):
+    """Ours and vLLM's own."""
+    options = {"swiglu_limit": limit, "swiglu_alpha": alpha, "swiglu_beta": beta}
+    layer = SimpleNamespace(activation=MoEActivation(name), **options)
+    ours = import_module("dqgemm.integrations.vllm.activations").activation_of(layer)
+    with set_current_vllm_config(VllmConfig(compilation_config={"custom_ops": ["none"]})):
+        if name == "swiglustep":
+            theirs = activation.SwigluStepAndMul(limit)
+        else:
+            theirs = activation.SiluAndMulWithClamp(limit, alpha or 1.0, beta or 0.0)
+    return import_module("dqgemm.gemm.activations").activate(y, *ours), theirs.forward_native(y)

@@ -1,10 +1,11 @@
 """The quantization method as vLLM sees it: which checkpoints it claims, and what runs each layer."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
@@ -18,7 +19,14 @@ from dqgemm.checkpoints.formats import SIDE_FILES, choose_reader
 from dqgemm.integrations.vllm.experts import DqgemmExpertsMethod
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.linear import DqgemmLinearMethod
+from dqgemm.integrations.vllm.stacks import STACK_KEY
 from dqgemm.quant.header import METHOD
+
+# vLLM overwrites a checkpoint's quant_method with the name of its own class for it.
+_STORED_METHODS = {
+    **dict.fromkeys(("modelopt_mixed", "modelopt_mxfp8"), "modelopt"),
+    **{"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"},
+}
 
 
 class DqgemmQuantization(QuantizationConfig):
@@ -27,6 +35,9 @@ class DqgemmQuantization(QuantizationConfig):
     def __init__(self, section: dict[str, Any] | None = None) -> None:
         super().__init__()
         self._section = section
+        if section and (method := _STORED_METHODS.get(section.get("quant_method", ""))):
+            self._section = section | {"quant_method": method}
+        self._loading: dict[str, DqgemmExpertsMethod] = {}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DqgemmQuantization":
@@ -36,7 +47,11 @@ class DqgemmQuantization(QuantizationConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        return METHOD if user_quant == METHOD else None
+        if user_quant != METHOD:
+            return None
+        for config in (hf_config, getattr(hf_config, "text_config", None)):
+            _forget_quantized_cache(getattr(config, "quantization_config", None) or {})
+        return METHOD
 
     def get_name(self) -> str:
         return METHOD
@@ -52,16 +67,15 @@ class DqgemmQuantization(QuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []  # vLLM would insist on exactly one of them
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> WeightsMapper:
-        return WeightsMapper()  # the inherited one drops g_idx
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
+        return WeightsMapper(weights_transforms=[self._sift])  # the inherited one drops g_idx
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         found = {Path(model_name, name): get_hf_file_to_dict(name, model_name, revision) for name in SIDE_FILES}
         side_files = {path: content for path, content in found.items() if content is not None}
         reader = choose_reader(Path(model_name, "config.json"), self._section, side_files)
-        self.inventory = Inventory(model_name, reader, get_safetensors_params_metadata(model_name, revision=revision))
-        self.inventory.check_architecture(getattr(hf_config, "model_type", ""))
+        headers = get_safetensors_params_metadata(model_name, revision=revision)
+        self.inventory = Inventory(model_name, getattr(hf_config, "model_type", ""), reader, headers)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         self.inventory.add_names(hf_to_vllm_mapper.map_name)
@@ -73,7 +87,32 @@ class DqgemmQuantization(QuantizationConfig):
         if not self.inventory.is_quantized(prefix, self.packed_modules_mapping, is_vocabulary):
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         if isinstance(layer, RoutedExperts):
-            return DqgemmExpertsMethod(layer, prefix, self.inventory)
+            return DqgemmExpertsMethod(layer, prefix, self.inventory, self._loading)
         if is_vocabulary and not isinstance(layer, ParallelLMHead):
             raise CheckpointError(f"{prefix}: quantized embeddings are not supported under vLLM")
         return DqgemmLinearMethod(prefix, self.inventory)
+
+    def _sift(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that the model's own loader should see."""
+        for key, tensor in tensors:
+            stack = STACK_KEY.fullmatch(key)
+            experts = self._loading_experts(stack["layer"]) if stack else None
+            is_taken = key.endswith(self.inventory.reader.ignored) or (
+                stack and experts and experts.take_stack(stack["tensor"], tensor)
+            )
+            if not is_taken:
+                yield key, tensor
+
+    def _loading_experts(self, layer: str) -> DqgemmExpertsMethod | None:
+        """A part of a model is given names without their leading parts."""
+        endings = f".{layer}", f".{self.inventory.vllm_names.get(layer, layer)}"
+        found = [each for name, each in self._loading.items() if f".{name}".endswith(endings)]
+        return found[0] if len(found) == 1 else None
+
+
+def _forget_quantized_cache(section: dict[str, Any]) -> None:
+    """ModelOpt's settings would make vLLM choose an FP8 cache, which would then run without its scales."""
+    if str(section.get("quant_method")).startswith("modelopt"):
+        for settings in (section, section.get("quantization", {})):
+            settings.pop("kv_cache_quant_algo", None)
+            settings.pop("kv_cache_scheme", None)

@@ -1,7 +1,9 @@
 """Which of a checkpoint's layers are quantized. vLLM asks that before it reads any tensor, so names must tell."""
 
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +14,14 @@ from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
 from dqgemm.convert.selection import is_output_or_router
+from dqgemm.nn.markers import FLOAT_NAMES
 from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, quantize
+
+Header = Mapping[str, Any]  # a tensor's entry in a safetensors file
 
 _DTYPES = {
     **{"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
     **{"U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
 }
 _WITHIN_EXPERTS = re.compile(r"(?<=\.experts)\..*")
@@ -25,6 +31,9 @@ class FloatReader(Reader):
     """Rounds a float weight to nearest, with `quantize`'s defaults."""
 
     markers, others = ("weight",), ()
+
+    def place(self, key: str) -> tuple[str, str] | None:
+        return (key, "weight") if _is_float_name(key) else None
 
     def scheme(self, parts: Parts, shape: Shape) -> Scheme:
         if parts["weight"].shape != shape:
@@ -42,43 +51,46 @@ class FloatReader(Reader):
 class Inventory:
     """`headers` has each tensor's safetensors header. It is empty where vLLM could not read those."""
 
-    def __init__(self, model: str, reader: Reader | None, headers: Mapping[str, Mapping[str, Any]]) -> None:
-        self._model, self.reader = model, reader or FloatReader()
-        self._quantized: dict[str, bool] = {}  # by layer; all the experts of a mixture are one layer
-        split = {key: key.rpartition(".")[::2] for key in headers}
-        marked = {module for module, part in split.values() if part in self.reader.markers}
-        names = self.reader.markers + self.reader.others
-        if isinstance(reader, NativeReader):
-            names += ("weight",)  # the marker of nn/markers.py: vLLM needs a parameter for every tensor
-        self.parts: dict[str, torch.dtype | None] = {} if headers else dict.fromkeys(names)  # those that are in use
+    def __init__(self, model: str, model_type: str, reader: Reader | None, headers: Mapping[str, Header]) -> None:
+        self.model_type, self.reader = model_type, reader or FloatReader()
+        self.is_prepacked = isinstance(reader, NativeReader)
+        weights = _quantized_weights(self.reader, headers)
+        _check_other_tensors(model, self.reader, headers, weights)
+        if reader:
+            if headers and not weights:
+                raise CheckpointError(f"{model}: its config says quantized, but no layer has {reader.markers[0]}")
+            self._check_architecture(model, weights)
 
-        for key, (module, part) in split.items():
-            if module in marked and part in names:
-                self.parts[part] = _DTYPES.get(headers[key]["dtype"])
-            elif part in ("qweight", "weight_packed", "words"):
-                raise CheckpointError(f"{model}: {key} is quantized, but no quantization config describes that format")
-            elif part == "gate_up_words":
-                raise CheckpointError(f"{model}: prepacked experts are not supported under vLLM: serve their source")
-            elif part == "scales" and isinstance(reader, AwqReader):
-                raise CheckpointError(f"{model}: {key}: AWQ's activation scales are not supported under vLLM")
-            if module in marked or part in ("weight", "gate_up_proj"):
-                layer = _WITHIN_EXPERTS.sub("", module)
-                self._quantized[layer] = self._quantized.get(layer, False) or module in marked
-        if reader and headers and not marked:
-            raise CheckpointError(f"{model}: its config says quantized, but no layer has {reader.markers[0]}")
+        self.parts = {part: _DTYPES.get(header["dtype"]) for each in weights.values() for part, header in each.items()}
+        self.parts = self.parts or dict.fromkeys(self.reader.markers + self.reader.others)  # those that are in use
+        self._part_sets = {frozenset(parts) for parts in weights.values() or [self.parts]}
+        # By layer; all the experts of a mixture are one layer.
+        self._quantized = {_layer_of(key): False for key in headers if _is_float_name(key)}
+        self._quantized |= {_layer_of(name): True for name in weights}
+        self.vllm_names: dict[str, str] = {}
 
-    def check_architecture(self, model_type: str) -> None:
-        """vLLM reorders the rows of these models' QKV weights as it loads them, in ways that would scramble ours."""
-        if model_type in ("bloom", "llama4", "llama4_text") and not isinstance(self.reader, FloatReader):
-            raise CheckpointError(f"{self._model}: the plugin cannot load a quantized {model_type}")
-        if model_type in ("falcon", "RefinedWeb", "RefinedWebModel") and isinstance(self.reader, NativeReader):
-            raise CheckpointError(f"{self._model}: the plugin cannot load a prepacked falcon: serve its source")
+    def _check_architecture(self, model: str, weights: Mapping[str, Mapping[str, Header]]) -> None:
+        """vLLM reorders the rows of these models' QKV weights as it loads them, in ways that could scramble ours."""
+        if self.model_type == "bloom":
+            raise CheckpointError(f"{model}: the plugin cannot load a quantized bloom")
+        if self.model_type in ("falcon", "RefinedWeb", "RefinedWebModel") and self.is_prepacked:
+            raise CheckpointError(f"{model}: the plugin cannot load a prepacked falcon: serve its source")
+        if self.model_type in ("llama4", "llama4_text"):
+            rotated = [parts for name, parts in weights.items() if name.endswith((".q_proj.weight", ".k_proj.weight"))]
+            if not weights or not all(map(_survives_llama4, rotated)):
+                raise CheckpointError(f"{model}: the plugin cannot load a llama4 with q_proj and k_proj in this format")
+
+    def is_whole(self, parts: Iterable[str]) -> bool:
+        """Whether a weight with these parts cannot have any more."""
+        names = frozenset(parts)
+        return names in self._part_sets and not any(names < each for each in self._part_sets)
 
     def add_names(self, rename: Callable[[str], str | None]) -> None:
         """Learn what a vLLM model calls the layers. Its rules are written for the names of tensors."""
         for layer, is_quantized in list(self._quantized.items()):
             if name := rename(f"{layer}.weight"):
-                self._quantized[name.removesuffix(".weight")] = is_quantized
+                self.vllm_names[layer] = name.removesuffix(".weight")
+                self._quantized[self.vllm_names[layer]] = is_quantized
 
     def is_quantized(self, layer: str, merges: Mapping[str, Sequence[str]], is_vocabulary: bool) -> bool:
         """`merges` gives the layers that vLLM merges into one, such as q_proj, k_proj and v_proj for qkv_proj."""
@@ -101,3 +113,42 @@ class Inventory:
         while layer and layer not in self._quantized:
             layer = layer.partition(".")[2]
         return self._quantized.get(layer)
+
+
+def _is_float_name(key: str) -> bool:
+    return key.rpartition(".")[2] in FLOAT_NAMES.values()
+
+
+def _layer_of(weight: str) -> str:
+    return _WITHIN_EXPERTS.sub("", weight.rpartition(".")[0])
+
+
+def _quantized_weights(reader: Reader, headers: Mapping[str, Header]) -> dict[str, dict[str, Header]]:
+    """The parts of each, under the name that it would have as a float."""
+    candidates: defaultdict[str, dict[str, Header]] = defaultdict(dict)
+    for key, header in headers.items():
+        if place := reader.place(key):
+            candidates[place[0]][place[1]] = header
+    return {
+        name: parts
+        for name, parts in candidates.items()
+        if any(reader.marks(part, _DTYPES.get(header["dtype"])) for part, header in parts.items())
+    }
+
+
+def _check_other_tensors(model: str, reader: Reader, keys: Iterable[str], weights: Mapping[str, object]) -> None:
+    for key in keys:
+        if (place := reader.place(key)) and place[0] in weights:
+            continue
+        if key.endswith((".qweight", ".weight_packed", ".words", "_proj_blocks", ".down_words")):
+            raise CheckpointError(f"{model}: {key} is quantized, but no quantization config describes that format")
+        if key.endswith(".scales") and isinstance(reader, AwqReader):
+            raise CheckpointError(f"{model}: {key}: AWQ's activation scales are not supported under vLLM")
+
+
+def _survives_llama4(parts: Mapping[str, Header]) -> bool:
+    """Its loader moves the rows of three tensors, so any other must hold for all rows alike."""
+    tables = {part: header["shape"] for part, header in parts.items() if math.prod(header["shape"]) > 1}
+    moved = {"weight", "weight_packed", "weight_scale"}
+    heights = {tables[part][0] for part in moved & tables.keys()}
+    return len(heights) == 1 and tables.keys() <= moved | {"weight_shape", "weight_g_idx"}

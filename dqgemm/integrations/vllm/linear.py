@@ -1,5 +1,6 @@
 """vLLM's linear layers and output head, on QuantLinear."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,13 +11,15 @@ from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinea
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from dqgemm.checkpoints import CheckpointError
-from dqgemm.checkpoints.reader import Shape
+from dqgemm.checkpoints.reader import Parts, Shape
 from dqgemm.gemm.linear import linear
-from dqgemm.integrations.vllm.inbox import Inbox, announce
+from dqgemm.integrations.vllm.inbox import Inbox
+from dqgemm.integrations.vllm.install import Installer
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.shards import pack_columns, take_rows
+from dqgemm.integrations.vllm.weight_view import weight_view
 from dqgemm.nn import QuantLinear
-from dqgemm.quant import PackedWeight, QuantizedWeight, join
+from dqgemm.quant import PackedWeight, join
 
 # The parts of a merged layer that a matrix fills: "q", "k" or "v"; one or several positions; or None for all.
 ShardId = str | int | tuple[int, ...] | None
@@ -26,7 +29,8 @@ class DqgemmLinearMethod(LinearMethodBase):
     """Gives its layer a `dqgemm` list of QuantLinear: just one, unless the merged matrices differ in format."""
 
     def __init__(self, name: str, inventory: Inventory) -> None:
-        self._name, self._inventory = name, inventory
+        self._name = name
+        self._inbox, self._installer = Inbox(name, inventory, self._keep), Installer(name, "linear layers")
         self._pieces: dict[int, PackedWeight] = {}  # by their first row in this rank's output
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
@@ -42,7 +46,6 @@ class DqgemmLinearMethod(LinearMethodBase):
     ) -> None:
         self._layer, self._vllm_loader = layer, extra_weight_attrs["weight_loader"]
         self._rows, self._columns = sum(output_partition_sizes), input_size_per_partition
-        self._inbox = Inbox(self._name, self._inventory, self._stored_shape, self._keep)
         self._inbox.add_parameters(layer, "", self._load)
 
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
@@ -56,9 +59,11 @@ class DqgemmLinearMethod(LinearMethodBase):
         pieces = [self._pieces.pop(start) for start in starts]
         if [*starts, self._rows] != [*accumulate((piece.format.out_features for piece in pieces), initial=0)]:
             raise CheckpointError(f"{self._name}: the checkpoint lacks {'some of ' * bool(pieces)}its weights")
-        layer.dqgemm = nn.ModuleList(QuantLinear.from_packed(piece) for piece in _joined(pieces))
-        for piece in pieces:
-            announce("linear layers", piece)
+        pieces = _joined(pieces)
+        self._installer.install(layer, nn.ModuleList(map(QuantLinear.from_packed, pieces)), pieces)
+        layer._parameters.pop("weight", None)  # empty, and of the checkpoint's dtype
+        layer.weight = weight_view(pieces, layer.params_dtype)
+        layer.weight.weight_loader = partial(self._load, "weight")  # which refuses to load again
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         pieces = layer.dqgemm
@@ -89,12 +94,14 @@ class DqgemmLinearMethod(LinearMethodBase):
             raise ValueError(f"dqgemm does not support {type(layer).__name__}")
         return sum(heights[each] for each in shards), layer.input_size
 
-    def _keep(self, shard: ShardId, weight: QuantizedWeight) -> None:
+    def _keep(self, shard: ShardId, parts: Parts) -> None:
+        weight = self._inbox.decode(parts, self._stored_shape(shard))
         rows, start = self._own_rows(shard, len(weight.codes)), 0
         if not isinstance(self._layer, ParallelLMHead):  # whose other rows are padding, not those of another matrix
             (places,) = torch.where(rows >= 0)
             rows, start = rows[places], int(places[0])
-        self._pieces[start] = pack_columns(take_rows(weight, rows), self._layer.tp_rank, self._columns)
+        first = 0 if self._columns == weight.codes.shape[1] else self._layer.tp_rank * self._columns
+        self._pieces[start] = pack_columns(take_rows(weight, rows), first, first + self._columns)
 
     def _own_rows(self, shard: ShardId, height: int) -> Tensor:
         """The matrix's row for each of this rank's outputs, or -1: vLLM's own loader shards a vector of row numbers."""
@@ -107,5 +114,5 @@ class DqgemmLinearMethod(LinearMethodBase):
 def _joined(pieces: list[PackedWeight]) -> list[PackedWeight]:
     try:
         return [join(pieces)] if len(pieces) > 1 else pieces
-    except ValueError:  # their bits, group sizes or column orders differ
+    except ValueError:  # their types, bits, group sizes or column orders differ
         return pieces

@@ -14,17 +14,23 @@ SMALLEST_GROUP = 32
 def take_rows(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
     """A row of -1 is padding, and becomes zeros."""
     rows = rows.to(weight.codes.device)
-    scales = weight.scales[rows].masked_fill(rows[:, None] < 0, 0)
-    zeros = None if weight.zeros is None else weight.zeros[rows]
-    return replace(weight, codes=weight.codes[rows], scales=scales, zeros=zeros)
+    taken, is_padding = weight.rows(rows), rows[:, None] < 0
+    if weight.weight_type == "int":
+        return replace(taken, scales=taken.scales.masked_fill(is_padding, 0))
+    return replace(taken, codes=taken.codes.masked_fill(is_padding, 0))  # MXFP4 has no scale of 0
 
 
-def pack_columns(weight: QuantizedWeight, rank: int, width: int) -> PackedWeight:
-    """The rank's `width` columns, or all of them if the weight has no more."""
-    if width == weight.codes.shape[1]:
+def pack_columns(weight: QuantizedWeight, start: int, stop: int) -> PackedWeight:
+    if stop - start == weight.codes.shape[1]:
         return prepack(weight)
-    start = rank * width
-    return slice_columns(prepack(_with_group_boundary(weight, start)), start, start + width)
+    return slice_columns(prepack(_with_group_boundary(weight, start)), start, stop)
+
+
+def share_of(size: int, rank: int, ranks: int) -> slice:
+    """Nearly equal shares of the experts' hidden columns. Each starts where a group can, to need no gather."""
+    unit = SMALLEST_GROUP if size >= ranks * SMALLEST_GROUP else 1
+    units = -(-size // unit)
+    return slice(rank * units // ranks * unit, min((rank + 1) * units // ranks * unit, size))
 
 
 def _with_group_boundary(weight: QuantizedWeight, column: int) -> QuantizedWeight:
