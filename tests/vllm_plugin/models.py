@@ -38,4 +38,8 @@ def prepacked(folder, name="packed"):
 
 def weights(ranks, name):
     """Each rank's share of a layer, as float32."""
-    return [torch.cat([dqgemm.dequantize(piece) for piece in pieces]) for pieces in ranks.call("pieces", name)]
+
+    def values(piece):
+        return piece.float() if isinstance(piece, torch.Tensor) else dqgemm.dequantize(piece)
+
+    return [torch.cat([*map(values, pieces)]) for pieces in ranks.call("pieces", name)]

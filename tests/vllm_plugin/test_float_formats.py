@@ -70,3 +70,16 @@ def test_a_nan_is_refused_by_layer(one_rank, tmp_path):
     w.edit_tensors(tmp_path / "model", lambda tensors: tensors[f"{DOWN}.weight_scale"][3].fill_(torch.nan))
     with pytest.raises(ValueError, match=f"{DOWN}: scales contain NaN"):
         one_rank.call("load", tmp_path / "model", dtype="float16")
+
+
+@pytest.mark.parametrize("config", [w.GPTQ, modelopt("FP8")], ids=["gptq", "fp8"])
+def test_a_merged_layer_that_is_partly_float(config, ranks, tmp_path):
+    folder, options = tmp_path / "model", SIZES | {"attention_bias": True}
+    if config is w.GPTQ:
+        twin = w.quantized_checkpoint(folder, scheme=lambda name: None if "k_proj" in name else {}, **options)
+    else:
+        twin = r.checkpoint(folder, config, lambda name: None if "k_proj" in name else r.fp8, **options)
+    for path in (folder, prepacked(folder)):
+        assert_serves(ranks, path, twin)
+        (*_, read), (exact, *_) = ranks.call("helpers_view", QKV)[0], weights(ranks, QKV)
+        assert torch.equal(read, exact.half())

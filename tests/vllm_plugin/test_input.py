@@ -73,11 +73,6 @@ def test_float_weights_under_a_quantized_config(one_rank, tmp_path):
     assert "its config says quantized, but no layer has qweight" in refusal(one_rank, tmp_path / "model")
 
 
-def test_a_merged_layer_that_is_partly_float(one_rank, tmp_path):
-    checkpoint(tmp_path / "model", scheme=lambda name: None if "k_proj" in name else {})
-    assert "vLLM merges float k_proj with quantized q_proj, v_proj" in refusal(one_rank, tmp_path / "model")
-
-
 def test_a_quantized_embedding(one_rank, tmp_path):
     checkpoint(tmp_path / "model", compressed, compressed_config(), also=["model.embed_tokens"])
     assert "embed_tokens: quantized embeddings are not supported" in refusal(one_rank, tmp_path / "model")

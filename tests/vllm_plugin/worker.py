@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import timedelta
 from functools import cache
 from importlib import import_module
@@ -108,7 +109,7 @@ def layers():
 
 
 def pieces(name):
-    return [piece.packed for piece in state.model.get_submodule(name).dqgemm]
+    return [getattr(piece, "packed", None) or piece.weight.data for piece in state.model.get_submodule(name).dqgemm]
 
 
 def messages():
@@ -154,11 +155,14 @@ def with_lora(name, x):
 def load_with_mock_gpu(folder, **options):
     """The kernels that loading readies if the layers are on an H100."""
     loaded = set()
-    with patch.multiple(
-        "dqgemm.warmup",
-        _gpu_of=lambda module: 0,
-        device_facts=lambda index: import_module("dqgemm.runtime").typical_device("sm_90a"),
-        load_all=lambda kernels, *rest: loaded.update(kernel.entry for kernel in kernels),
+    with (
+        patch.dict(os.environ, DQGEMM_COMPILE_AHEAD="1"),
+        patch.multiple(
+            "dqgemm.warmup",
+            _gpu_of=lambda module: 0,
+            device_facts=lambda index: import_module("dqgemm.runtime").typical_device("sm_90a"),
+            load_all=lambda kernels, *rest: loaded.update(kernel.entry for kernel in kernels),
+        ),
     ):
         load(folder, **options)
     return loaded

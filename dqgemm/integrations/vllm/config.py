@@ -90,18 +90,28 @@ class DqgemmQuantization(QuantizationConfig):
             return DqgemmExpertsMethod(layer, prefix, self.inventory, self._loading)
         if is_vocabulary and not isinstance(layer, ParallelLMHead):
             raise CheckpointError(f"{prefix}: quantized embeddings are not supported under vLLM")
-        return DqgemmLinearMethod(prefix, self.inventory)
+        return DqgemmLinearMethod(
+            prefix, self.inventory, self.inventory.is_partly_float(prefix, self.packed_modules_mapping)
+        )
 
     def _sift(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """The tensors that the model's own loader should see."""
         for key, tensor in tensors:
-            stack = STACK_KEY.fullmatch(key)
-            experts = self._loading_experts(stack["layer"]) if stack else None
-            is_taken = key.endswith(self.inventory.reader.ignored) or (
-                stack and experts and experts.take_stack(stack["tensor"], tensor)
-            )
-            if not is_taken:
+            key = self._vllm_name(key)
+            if not key.endswith(self.inventory.reader.ignored) and not self._take_stack(key, tensor):
                 yield key, tensor
+
+    def _vllm_name(self, key: str) -> str:
+        """A prepacked folder has transformers' names. vLLM keeps the original one for the block of Mixtral's kind."""
+        owner, found, rest = key.partition(".mlp.")
+        if found and self.inventory.is_prepacked and self._loading_experts(f"{owner}.block_sparse_moe.experts"):
+            return f"{owner}.block_sparse_moe.{rest}"
+        return key
+
+    def _take_stack(self, key: str, tensor: Tensor) -> bool:
+        if (stack := STACK_KEY.fullmatch(key)) and (experts := self._loading_experts(stack["layer"])):
+            return experts.take_stack(stack["tensor"], tensor)
+        return False
 
     def _loading_experts(self, layer: str) -> DqgemmExpertsMethod | None:
         """A part of a model is given names without their leading parts."""

@@ -10,7 +10,6 @@ import torch
 
 from dqgemm.checkpoints import CheckpointError
 from dqgemm.checkpoints.awq import AwqReader
-from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
 from dqgemm.convert.selection import is_output_or_router
@@ -94,19 +93,19 @@ class Inventory:
 
     def is_quantized(self, layer: str, merges: Mapping[str, Sequence[str]], is_vocabulary: bool) -> bool:
         """`merges` gives the layers that vLLM merges into one, such as q_proj, k_proj and v_proj for qkv_proj."""
-        parent, dot, last = layer.rpartition(".")
         is_usually_quantized = not is_vocabulary and not is_output_or_router(layer)
         if isinstance(self.reader, FloatReader):
             return is_usually_quantized
-        found = {name: self._find(parent + dot + name) for name in (last, *merges.get(last, ()))}
-        quantized, floats = ([name for name in found if found[name] is value] for value in (True, False))
-        if quantized and floats:
-            raise CheckpointError(
-                f"{layer}: vLLM merges float {listing(floats)} with quantized {listing(quantized)}: "
-                "they must be all float or all quantized"
-            )
+        found = self._find_merged(layer, merges)
         # A wrong guess at an unknown name is safe: the layer then finds that its tensors are missing.
-        return bool(quantized) or (not floats and is_usually_quantized)
+        return True in found or (False not in found and is_usually_quantized)
+
+    def is_partly_float(self, layer: str, merges: Mapping[str, Sequence[str]]) -> bool:
+        return {True, False} <= self._find_merged(layer, merges)
+
+    def _find_merged(self, layer: str, merges: Mapping[str, Sequence[str]]) -> set[bool | None]:
+        parent, dot, last = layer.rpartition(".")
+        return {self._find(parent + dot + name) for name in (last, *merges.get(last, ()))}
 
     def _find(self, layer: str) -> bool | None:
         """A checkpoint of a base model lacks the leading parts of the names."""

@@ -10,9 +10,21 @@ from torch import Tensor
 from dqgemm.nn.weight_view import WeightView
 from dqgemm.quant import PackedWeight
 
+Piece = PackedWeight | Tensor  # some rows of a merged layer, which the checkpoint may have left in float
 
-def weight_view(pieces: Sequence[PackedWeight], dtype: torch.dtype) -> Tensor:
-    return WeightView(pieces[0], dtype) if len(pieces) == 1 else _PiecesView(pieces, dtype)
+
+def shape_of(piece: Piece) -> tuple[int, int]:
+    if isinstance(piece, Tensor):
+        return piece.shape[0], piece.shape[1]
+    return piece.format.out_features, piece.format.in_features
+
+
+def weight_view(pieces: Sequence[Piece], dtype: torch.dtype) -> Tensor:
+    return _view(pieces[0], dtype) if len(pieces) == 1 else _PiecesView(pieces, dtype)
+
+
+def _view(piece: Piece, dtype: torch.dtype) -> Tensor:
+    return piece if isinstance(piece, Tensor) else WeightView(piece, dtype)
 
 
 class _PiecesView(WeightView):
@@ -20,14 +32,14 @@ class _PiecesView(WeightView):
 
     packed: Any
 
-    def __new__(cls, pieces: Sequence[PackedWeight], dtype: torch.dtype) -> "_PiecesView":
-        shape = sum(piece.format.out_features for piece in pieces), pieces[0].format.in_features
-        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=pieces[0].words.device)
+    def __new__(cls, pieces: Sequence[Piece], dtype: torch.dtype) -> "_PiecesView":
+        shape = sum(shape_of(piece)[0] for piece in pieces), shape_of(pieces[0])[1]
+        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_view(pieces[0], dtype).device)
         view.packed = pieces
         return view
 
     def _dequantize(self) -> Tensor:
-        return torch.cat([WeightView(piece, self.dtype) for piece in self.packed])
+        return torch.cat([_view(piece, self.dtype) for piece in self.packed])
 
     @classmethod
     def __torch_function__(
