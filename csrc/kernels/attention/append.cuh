@@ -6,7 +6,7 @@
 
 namespace dq {
 
-struct Append {
+struct Appending {
   void* rotated_q;  // contiguous
   Attention attention;
 };
@@ -15,7 +15,7 @@ constexpr int kAppendWarps = 4;
 
 // A warp for each row. A request's rows are its new keys, its new values, and if they are rotated its queries.
 template <class T, int Bits, int MostFeatures>
-__global__ void __launch_bounds__(32 * kAppendWarps) append(const __grid_constant__ Append p) {
+__global__ void __launch_bounds__(32 * kAppendWarps) append(const __grid_constant__ Appending p) {
   const Attention& a = p.attention;
   admit_next_kernel();
   const int kv_heads = a.heads / a.group;

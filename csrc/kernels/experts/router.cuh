@@ -12,7 +12,7 @@ struct Routing {
   float* logits;           // [tokens][experts]
   int* choices;            // [tokens][top_k], the best first
   float* weights;
-  int tokens, experts, width, top_k;  // the width counts eights
+  int tokens, experts, width, top_k;  // `width` is in vectors of eight elements
   int normalized;                     // the softmax is over the chosen experts alone
 };
 

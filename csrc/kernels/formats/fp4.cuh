@@ -10,7 +10,8 @@
 namespace dq {
 
 // Pair i of a word, times 2 ** (1 - T's exponent bias). The packer spreads each code's bits so that for bfloat16 three
-// pairs take a shift and a mask, and the fourth lies nearly in place. Triton's gpt-oss kernel has a layout of this kind.
+// pairs take a shift and a mask, and the fourth lies nearly in place. Triton's gpt-oss kernel has a layout of this
+// kind.
 //
 //   bit       19  15  14  13  12 11 10   9   8  7   6 5 4   2 1 0    (and 16 further round the word)
 //   pair       2   3   3   1   2  2  2   0   3  3   1 1 1   0 0 0

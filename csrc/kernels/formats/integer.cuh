@@ -7,7 +7,7 @@
 namespace dq {
 
 template <int Bits, class Scale, bool HasZeros, int Span>
-struct Integer : Packing<Bits, Span, kPanelRows*(sizeof(Scale) + HasZeros)> {
+struct Integer : Packing<Bits, Span, kPanelRows * (sizeof(Scale) + HasZeros)> {
   template <class T, Scaling How>
   class Record : public FloatScales<T, Scale, Span == 0, How> {
     using Converter = CodeConverter<T, Bits, HasZeros>;

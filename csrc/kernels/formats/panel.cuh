@@ -54,7 +54,7 @@ __device__ inline int lane_rows(int strip) { return strip * 8 + threadIdx.x % 32
 // An accumulator fragment holds, for every 8 tokens, two values of the lane's first row and then two of its second.
 __device__ inline float of_row(float2 rows, int index) { return index & 2 ? rows.y : rows.x; }
 
-// One row's value of such a pair, in both halves. The multiplier selects it for free.
+// One row's value of such a pair, in both halves. The multiply instruction selects a half at no cost.
 template <class TwoRows>
 __device__ TwoRows both(TwoRows pair, int row) {
   return row ? TwoRows{pair.y, pair.y} : TwoRows{pair.x, pair.x};

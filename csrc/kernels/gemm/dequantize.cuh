@@ -19,7 +19,7 @@ struct Dense {
 template <class F>
 __global__ void __launch_bounds__(128) dequantize(const __grid_constant__ Dense p) {
   using T = typename F::Output;
-  using Record = typename F::template Record<Scaling::kSums>;  // its fragments are exact
+  using Record = typename F::template Record<Scaling::kSums>;  // with kSums the fragments are unscaled, and so exact
   __shared__ alignas(4) T tile[kPanelRows][kChunkColumns + 8];
   const int strip = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = blockIdx.x % p.chunks;
   const int64_t panel = blockIdx.x / p.chunks;

@@ -49,7 +49,7 @@ struct Work {
   int64_t first_token;
 };
 
-// Channel tiles run fastest: neighbouring blocks share their activations, the larger operand.
+// Consecutive blocks take consecutive channel tiles, so that they share their activations, the larger operand, in L2.
 __device__ inline Work locate(const Problem& p, unsigned tile) {
   const int channel_tile = tile % p.channel_tiles, token_tile = tile / p.channel_tiles;
   if (!p.routes) {

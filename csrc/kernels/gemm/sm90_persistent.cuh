@@ -27,10 +27,10 @@ struct PersistentTile {
   static constexpr Activation kActivation = Act;
   static constexpr bool kGated = Gated;
   static constexpr int kUnits = Tokens / kUnitTokens, kPanels = Panels, kOutputPanels = Panels >> Gated;
-  static constexpr int kGroups = 2, kThreads = 128 * (kGroups + 1);
+  static constexpr int kTeams = 2, kThreads = 128 * (kTeams + 1);
   static constexpr int kLoaderRegisters = 56, kConsumerRegisters = 224;
-  using Stage = dq::Stage<F, Tokens, kGroups * Panels, 1>;
-  using Outputs = char[kGroups][kOutputPanels][kUnits][kUnitTokens * kRowBytes];
+  using Stage = dq::Stage<F, Tokens, kTeams * Panels, 1>;
+  using Outputs = char[kTeams][kOutputPanels][kUnits][kUnitTokens * kRowBytes];
   using Mma = WarpgroupMma<F, Stage, Panels, 1, Scaling::kWeights>;
 };
 
@@ -50,14 +50,14 @@ class PersistentBlock {
         full_(reinterpret_cast<uint64_t*>(stages_ + p_.stages)),
         empty_(full_ + p_.stages),
         writable_(empty_ + p_.stages),
-        written_(writable_ + Tile::kGroups) {}
+        written_(writable_ + Tile::kTeams) {}
 
   __device__ void init_barriers() const {
     if (threadIdx.x < p_.stages) {
       Barrier::init(full_ + threadIdx.x, 1);
-      Barrier::init(empty_ + threadIdx.x, kPair * Tile::kGroups * 4);  // a multicast overwrites both blocks' stages
+      Barrier::init(empty_ + threadIdx.x, kPair * Tile::kTeams * 4);  // a multicast overwrites both blocks' stages
     }
-    if (threadIdx.x < Tile::kGroups) {
+    if (threadIdx.x < Tile::kTeams) {
       Barrier::init(writable_ + threadIdx.x, 1);
       Barrier::init(written_ + threadIdx.x, 128);
     }
@@ -89,7 +89,7 @@ class PersistentBlock {
         weights.for_each_run(step, stage, [&](auto& to, const char* from, int bytes) {
           bulk_copy(to, from, bytes, full, kEvictNormal);
         });
-        // A narrow piece empties the ring faster than memory answers.
+        // A piece of few tokens uses up stages faster than memory refills them, so its weights go to L2 early.
         if (piece.units < Tile::kUnits) weights.prefetch(step + kAhead, min(step + kAhead + 1, p_.chunks), stage);
 #pragma unroll
         for (int unit = 0; unit < Tile::kUnits; ++unit) {
@@ -107,9 +107,9 @@ class PersistentBlock {
       Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
   }
 
-  // Run by one thread. It loads any residual into the group's buffer, lets the group write its results there, and
+  // Run by one thread. It loads any residual into the team's buffer, lets the team write its results there, and
   // stores them.
-  __device__ void move_outputs(int group, const TensorMap& out, const TensorMap& residual) const {
+  __device__ void move_outputs(int team, const TensorMap& out, const TensorMap& residual) const {
     wait_for_previous_kernel();
     uint32_t phase = 0;
     for (auto schedule = make_schedule(); !schedule.done(); phase ^= 1) {
@@ -118,18 +118,17 @@ class PersistentBlock {
 #pragma unroll 1
         for (int i = 0; i < Tile::kOutputPanels * piece.units; ++i) {
           const int panel = i % Tile::kOutputPanels, unit = i / Tile::kOutputPanels;
-          copy(outputs_[group][panel][unit], first_channel(piece, group, panel),
-               (piece.first_unit + unit) * kUnitTokens);
+          copy(outputs_[team][panel][unit], first_channel(piece, team, panel), (piece.first_unit + unit) * kUnitTokens);
         }
       };
       const int bytes = Tile::kOutputPanels * piece.units * kUnitTokens * kRowBytes;
-      Barrier::arrive_and_expect_tx(writable_ + group, p_.residual ? bytes : 0);
+      Barrier::arrive_and_expect_tx(writable_ + team, p_.residual ? bytes : 0);
       if (p_.residual) {
         for_each_box([&](char* box, int channel, int token) {
-          cute::SM90_TMA_LOAD_2D::copy(&residual, writable_ + group, kEvictNormal, box, channel, token);
+          cute::SM90_TMA_LOAD_2D::copy(&residual, writable_ + team, kEvictNormal, box, channel, token);
         });
       }
-      Barrier::wait(written_ + group, phase);
+      Barrier::wait(written_ + team, phase);
       for_each_box(
           [&](char* box, int channel, int token) { cute::SM90_TMA_STORE_2D::copy(&out, box, channel, token); });
       cute::tma_store_arrive();
@@ -137,7 +136,7 @@ class PersistentBlock {
     }
   }
 
-  __device__ void consume(int group) const {
+  __device__ void consume(int team) const {
     Tile::Mma::prefetch(p_);
     wait_for_previous_kernel();
     typename Tile::Mma mma(p_);
@@ -146,25 +145,25 @@ class PersistentBlock {
     for (auto schedule = make_schedule(); !schedule.done(); phase ^= 1) {
       const Piece piece = schedule.next();
       const auto channels = [&](int panel) {
-        return channel_scales<F, Stage>(p_, work_of(piece), group * Tile::kPanels + panel, threadIdx.x / 32 % 4);
+        return channel_scales<F, Stage>(p_, work_of(piece), team * Tile::kPanels + panel, threadIdx.x / 32 % 4);
       };
 #pragma unroll
       for (int i = 0; i < Tile::kPanels; ++i) channels(i).prefetch();
       with_units(piece.units, [&]<int Units>() {
-        mma.template run<Units * kUnitTokens>(ring, p_.chunks, Slice{group * Tile::kPanels});
+        mma.template run<Units * kUnitTokens>(ring, p_.chunks, Slice{team * Tile::kPanels});
         float2 factors[Tile::kPanels], biases[Tile::kOutputPanels][2];
 #pragma unroll
         for (int i = 0; i < Tile::kPanels; ++i) factors[i] = product(mma.final_factors(i), channels(i).load());
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kOutputPanels; ++i) {
           const int row = threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
-          biases[i / 2][i % 2] = load_biases(p_, 0, first_channel(piece, group, i / 2) + row);
+          biases[i / 2][i % 2] = load_biases(p_, 0, first_channel(piece, team, i / 2) + row);
         }
-        Barrier::wait(writable_ + group, phase);
-        write_outputs<Units>(mma, factors, biases, group);
+        Barrier::wait(writable_ + team, phase);
+        write_outputs<Units>(mma, factors, biases, team);
       });
       cutlass::arch::fence_view_async_shared();
-      Barrier::arrive(written_ + group);
+      Barrier::arrive(written_ + team);
     }
   }
 
@@ -179,7 +178,7 @@ class PersistentBlock {
   // The sums are [channel, token]; stmatrix transposes them, 16 channels by 16 tokens at a time.
   template <int Units>
   __device__ void write_outputs(const typename Tile::Mma& mma, const float2 (&factors)[Tile::kPanels],
-                                const float2 (&biases)[Tile::kOutputPanels][2], int group) const {
+                                const float2 (&biases)[Tile::kOutputPanels][2], int team) const {
     const int lane = threadIdx.x % 32, strip = threadIdx.x / 32 % 4;
     const int corner = swizzled_offset(lane / 16 * 8 + lane % 8, strip * 2 + lane / 8 % 2);
 #pragma unroll
@@ -187,7 +186,7 @@ class PersistentBlock {
       const int panel = i / (Units * 4), block = i % (Units * 4);
       const int own = panel << Tile::kGated, up = own + Tile::kGated;
       auto& row =
-          reinterpret_cast<cute::uint128_t&>(outputs_[group][panel][block / 4][block % 4 * 16 * kRowBytes + corner]);
+          reinterpret_cast<cute::uint128_t&>(outputs_[team][panel][block / 4][block % 4 * 16 * kRowBytes + corner]);
       uint32_t pairs[4] = {};
       if (p_.residual) cute::SM75_U16x8_LDSM_T::copy(row, pairs[0], pairs[1], pairs[2], pairs[3]);
 #pragma unroll
@@ -211,8 +210,8 @@ class PersistentBlock {
   __device__ auto make_schedule() const { return TileSchedule<Tile::kUnits>(problem_, blockIdx.x / kPair); }
   static __device__ Work work_of(const Piece& piece) { return {piece.channel_tile * kPair + rank()}; }
 
-  static __device__ int first_channel(const Piece& piece, int group, int panel) {
-    return ((work_of(piece).channel_tile * Tile::kGroups + group) * Tile::kOutputPanels + panel) * kPanelRows;
+  static __device__ int first_channel(const Piece& piece, int team, int panel) {
+    return ((work_of(piece).channel_tile * Tile::kTeams + team) * Tile::kOutputPanels + panel) * kPanelRows;
   }
 
   const PersistentProblem& problem_;
@@ -239,7 +238,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kLoaderRegisters>();
-    if (warp <= Tile::kGroups && cute::elect_one_sync()) {
+    if (warp <= Tile::kTeams && cute::elect_one_sync()) {
       if (warp == 0) block.load_stages(x, x_end);
       else block.move_outputs(warp - 1, out, residual);
     }

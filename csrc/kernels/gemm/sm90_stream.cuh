@@ -10,15 +10,15 @@
 
 namespace dq {
 
-// Each of GroupsN x GroupsK warpgroups multiplies Panels panels by Chunks chunks of a stage.
-template <class Encoding, int Tokens, int Panels, int Chunks, int GroupsN, int GroupsK, Scaling How, int Resident>
+// Each of TeamsN x TeamsK warpgroups multiplies Panels panels by Chunks chunks of a stage.
+template <class Encoding, int Tokens, int Panels, int Chunks, int TeamsN, int TeamsK, Scaling How, int Resident>
 struct StreamTile {
   using F = Encoding;
-  static constexpr int kTokens = Tokens, kRows = GroupsN * Panels * kPanelRows;
-  static constexpr int kPanels = Panels, kChunks = Chunks, kGroupsN = GroupsN;
-  static constexpr int kConsumers = 128 * GroupsN * GroupsK, kThreads = kConsumers + 32, kResident = Resident;
-  using Stage = dq::Stage<F, Tokens, GroupsN * Panels, GroupsK * Chunks>;
-  using Partials = dq::Partials<GroupsK, Tokens, kRows>;
+  static constexpr int kTokens = Tokens, kRows = TeamsN * Panels * kPanelRows;
+  static constexpr int kPanels = Panels, kChunks = Chunks, kTeamsN = TeamsN;
+  static constexpr int kConsumers = 128 * TeamsN * TeamsK, kThreads = kConsumers + 32, kResident = Resident;
+  using Stage = dq::Stage<F, Tokens, TeamsN * Panels, TeamsK * Chunks>;
+  using Partials = dq::Partials<TeamsK, Tokens, kRows>;
   using Mma = WarpgroupMma<F, Stage, Panels, Chunks, How>;
 };
 
@@ -86,12 +86,12 @@ class StreamBlock {
         cute::SM90_TMA_LOAD_2D::copy(&x, full, kEvictNormal, stage.x[i], column, x_row);
       }
     }
-    admit_next_kernel();  // only now, or its prefetch would compete with this kernel's loads
+    admit_next_kernel();  // not earlier, or its prefetch would compete with this kernel's loads
   }
 
-  __device__ void consume(const Work& work, int group) const {
-    const int group_n = group % Tile::kGroupsN, group_k = group / Tile::kGroupsN;
-    const int panel = group_n * Tile::kPanels, chunk = group_k * Tile::kChunks, strip = threadIdx.x / 32 % 4;
+  __device__ void consume(const Work& work, int team) const {
+    const int team_n = team % Tile::kTeamsN, team_k = team / Tile::kTeamsN;
+    const int panel = team_n * Tile::kPanels, chunk = team_k * Tile::kChunks, strip = threadIdx.x / 32 % 4;
     Tile::Mma::prefetch(p_);
 #pragma unroll
     for (int i = 0; i < Tile::kPanels; ++i) channel_scales<F, Stage>(p_, work, panel + i, strip).prefetch();
@@ -110,7 +110,7 @@ class StreamBlock {
     cutlass::arch::NamedBarrier::sync(Tile::kConsumers, 0);  // the stages become the partial sums
 #pragma unroll
     for (int i = 0; i < Tile::kPanels; ++i) {
-      partials_.store(group_k, 0, (panel + i) * 4 + strip, mma.sums[i], factors[i]);
+      partials_.store(team_k, 0, (panel + i) * 4 + strip, mma.sums[i], factors[i]);
     }
     __syncwarp();
     if (p_.splits > 1) cluster_sync_shared();

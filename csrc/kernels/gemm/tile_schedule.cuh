@@ -14,8 +14,8 @@ constexpr int kBand = 4;  // token tiles
 
 // dqgemm/gemm/cuda/waves.py chooses the shares.
 struct Waves {
-  int workers, token_tiles;                     // those of full width
-  int whole_tiles;                              // in waves that occupy every worker
+  int workers, token_tiles;                     // only token tiles of full width count
+  int whole_tiles;                              // the tiles of the waves in which every worker has one
   int left_over_units;                          // of the other full tiles; the tail starts with these
   int ragged_units;                             // of each tile of the last tokens
   int early_workers, early_share, early_units;  // the tail's first units, and how they are shared

@@ -65,7 +65,7 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     max_queries: int
 
 
-class Append(Struct, pointers=("rotated_q",)):
+class Appending(Struct, pointers=("rotated_q",)):
     attention: Attention
 
 

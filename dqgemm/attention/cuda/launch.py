@@ -89,7 +89,7 @@ def bind_append(signature: Signature, plan: AttentionPlan, new: NewRows, index: 
     rows = 2 * signature.appended * kv_heads + (queries * heads if new.rotates else 0)
     kernel = append_kernel(signature.dtype, signature.bits, key_features)
     grid = (max(1, ceil_div(batch * rows, APPEND_WARPS)), 1)
-    tail = arguments.Append(attention=attention_arguments(signature, plan, new, device_facts(index)))
+    tail = arguments.Appending(attention=attention_arguments(signature, plan, new, device_facts(index)))
     return bind_kernel(kernel, index, grid, 32 * APPEND_WARPS, tail)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from dqgemm.attention.cuda.arguments import Append, Attention, Merge
+from dqgemm.attention.cuda.arguments import Appending, Attention, Merge
 from dqgemm.attention.cuda.plan import MOST_DECODE_ROWS, first_that_fits
 from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
@@ -29,7 +29,7 @@ def attention_kernel(variant: Variant, tile: Tile) -> Kernel:
 
 
 def append_kernel(dtype: torch.dtype, bits: int, key_features: int) -> Kernel:
-    return Kernel("attention/append.cuh", instance("append", TYPES[dtype], bits, bucket(key_features)), Append)
+    return Kernel("attention/append.cuh", instance("append", TYPES[dtype], bits, bucket(key_features)), Appending)
 
 
 def merge_kernel(parts: torch.dtype, out: torch.dtype, width: int) -> Kernel:

@@ -62,7 +62,7 @@ def tiled_microseconds(gemm: Gemm, plan: GemmPlan, device: Device, c: Constants)
     delay = c["team"] + c["team_scale"] * scaled + c["team_step"] * per_step + c["team_token"] * tile.tokens
     compute = slowest(c["overlap"], load * chunks * issue, waves * chunks / tile.teams * delay)
 
-    # Memory does best with long runs, with no more requests waiting than keep it busy, and with full waves.
+    # Bandwidth is lost to short runs of bytes, to too many waiting requests, and to a short last wave.
     in_flight = min(per_sm, resident) * stages * step_bytes / 1e6
     idle = (waves > 1) * (1 - share / (waves * resident))
     losses = c["queueing"] * in_flight + c["short_runs"] / (tile.chunks * encoding.codec.bits) + c["last_wave"] * idle
