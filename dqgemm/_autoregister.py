@@ -1,4 +1,4 @@
-"""Joins dqgemm to transformers, PEFT and diffusers, whichever is imported first, and imports none of them itself."""
+"""Joins dqgemm to Hugging Face's libraries, whichever is imported first, and imports none of them itself."""
 
 import sys
 import warnings
@@ -15,11 +15,15 @@ def _join_transformers(_: Any) -> None:
 
 def _join_peft(module: Any) -> None:
     tuner_class = import_module("peft.tuners.tuners_utils").BaseTuner
-    import_module("dqgemm.integrations.adapters").register(tuner_class, module.PeftModel)
+    import_module("dqgemm.integrations.adapters").register(tuner_class, module.PeftModel, module.PeftConfig)
 
 
 def _join_diffusers(module: Any) -> None:
     import_module("dqgemm.convert.model_classes").extend_model_class(module.ModelMixin)
+
+
+def _join_hub(module: Any) -> None:
+    import_module("dqgemm.convert.model_classes").extend_hub_mixin(module.PyTorchModelHubMixin)
 
 
 # Each library imports its module here before it can touch a model.
@@ -27,6 +31,7 @@ _JOINS: dict[str, Callable[[Any], None]] = {
     "transformers.modeling_utils": _join_transformers,
     "peft.peft_model": _join_peft,
     "diffusers.models.modeling_utils": _join_diffusers,
+    "huggingface_hub.hub_mixin": _join_hub,
 }
 
 

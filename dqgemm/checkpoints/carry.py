@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,7 +37,7 @@ def carry_over(source: Folder, weights: Sequence[Path], out: Path) -> None:
         is_needed = names.matches(name, needed) or names.matches(name + "/", needed)
         try:
             _copy(source, name, out, is_needed)
-        except CheckpointError as error:
+        except (CheckpointError, PermissionError) as error:
             if is_needed:
                 raise
             logger.warning("leaving out a file: %s", error)
@@ -45,13 +46,14 @@ def carry_over(source: Folder, weights: Sequence[Path], out: Path) -> None:
 
 
 def _walk(source: Folder, folder: Path, left_out: Sequence[str], parents: Sequence[Path] = ()) -> Iterator[str]:
-    """Relative paths. A folder that is left out, lies outside or links to its own parent is named but not entered."""
+    """Relative paths. A folder is not entered if it is left out, outside, unreadable or a link to its own parent."""
     parents = [*parents, folder.resolve()]
     for path in sorted(folder.iterdir()):
         name = path.relative_to(source.path).as_posix()
-        if path.is_dir() and names.matches(name + "/", left_out):
+        is_folder = os.path.isdir(path)
+        if is_folder and names.matches(name + "/", left_out):
             yield name + "/"
-        elif path.is_dir() and source.holds(path) and path.resolve() not in parents:
+        elif is_folder and source.holds(path) and path.resolve() not in parents and os.access(path, os.R_OK | os.X_OK):
             yield from _walk(source, path, left_out, parents)
         else:
             yield name

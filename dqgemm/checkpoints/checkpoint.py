@@ -70,7 +70,7 @@ class Checkpoint:
 
     def __init__(self, files: Sequence[Path], reader: Reader | None, allow_pickle: bool = False) -> None:
         self.reader, self.folder = reader, files[0].parent
-        shards = {file: _read_tensors(file, allow_pickle) for file in files}
+        shards = {file: read_tensors(file, allow_pickle) for file in files}
         self._files = _locate(shards)
         ignored = reader.ignored if reader else ()
         self.tensors = {key: shards[file][key] for key, file in self._files.items() if not key.endswith(ignored)}
@@ -131,7 +131,7 @@ def _indexed_files(shards: dict[Path, dict[str, Tensor]]) -> dict[str, Path]:
     return {}
 
 
-def _read_tensors(file: Path, allow_pickle: bool) -> dict[str, Tensor]:
+def read_tensors(file: Path, allow_pickle: bool) -> dict[str, Tensor]:
     with blame(file, SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError):
         if file.suffix == ".safetensors":
             return load_file(file)

@@ -47,8 +47,9 @@ class Folder:
             raise CheckpointError(f"{path} links to {path.resolve()}, outside the folder: copy it in")
         if os.path.isfile(path):
             return path
-        if os.path.isdir(path.parent) and not os.access(path.parent, os.X_OK):
-            raise PermissionError(f"{path.parent} cannot be read: permission denied")
+        for folder in (path.parent, path):
+            if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
+                raise PermissionError(f"{folder} cannot be read: permission denied")
         if os.path.islink(path):
             raise CheckpointError(f"{self.name}: {name} is missing: it links to {path.readlink()}, which is no file")
         raise CheckpointError(f"{self.name}: {name:.200} is missing")

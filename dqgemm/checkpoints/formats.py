@@ -1,22 +1,26 @@
 """Telling a checkpoint's format from its configuration files."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from dqgemm.checkpoints.auto_round import auto_round_reader
 from dqgemm.checkpoints.awq import AwqReader
+from dqgemm.checkpoints.checkpoint import read_tensors
 from dqgemm.checkpoints.compressed_tensors import compressed_tensors_reader
 from dqgemm.checkpoints.config import Settings, read_json
 from dqgemm.checkpoints.errors import blame
 from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.fp8 import Fp8Reader, mxfp8_reader
 from dqgemm.checkpoints.gptq import GptqReader
-from dqgemm.checkpoints.modelopt import modelopt_reader
+from dqgemm.checkpoints.modelopt import ModelOptReader, modelopt_reader
 from dqgemm.checkpoints.mxfp4 import Mxfp4Reader
 from dqgemm.checkpoints.native import NativeReader
 from dqgemm.checkpoints.reader import Reader
 from dqgemm.quant.header import METHOD
+
+logger = logging.getLogger(__name__)
 
 # By quant_method. Settings that leave every weight in float give no reader.
 READERS: dict[str, Callable[[Settings], Reader | None]] = {
@@ -39,16 +43,31 @@ SIDE_FILES = {
     "quantization_config.json": None,
     "hf_quant_config.json": "modelopt",
 }
+# The spellings of the settings that each layer's tensors confirm or refute, so that a wrong value cannot go unnoticed.
+_SHOWN_BY_TENSORS = (("bits", "wbits", "w_bit"), ("group_size", "groupsize", "q_group_size"), ("desc_act",))
 
 
-def read_config(folder: Folder) -> tuple[dict[str, Any], Reader | None]:
+def read_config(folder: Folder, allow_pickle: bool = False) -> tuple[dict[str, Any], Reader | None]:
     """config.json without its quantization settings, and the reader that those call for."""
     path = folder.file("config.json")
     config = read_json(path)
     owners = [config, *(value for value in config.values() if isinstance(value, dict))]  # the text model may hold them
     sections = [owner.pop(key) for owner in owners for key in list(owner) if key.lower() in _SECTIONS]
     section = next((section for section in sections if section is not None), None)
-    return config, choose_reader(path, section, {file: read_json(file) for file in folder.find(*SIDE_FILES)})
+    names = folder.names(*SIDE_FILES)
+    if "hf_quant_config.json" in names and not _is_from_modelopt(folder, section, allow_pickle):
+        names.remove("hf_quant_config.json")
+        logger.warning("ignoring %s: the weights are not ModelOpt's", folder.path / "hf_quant_config.json")
+    return config, choose_reader(path, section, {file: read_json(file) for file in map(folder.file, names)})
+
+
+def _is_from_modelopt(folder: Folder, section: object, allow_pickle: bool) -> bool:
+    """ModelOpt's side file often stays behind when a model is converted to float or to another format."""
+    if section is not None:
+        with blame(folder.path / "config.json"):
+            return _method(_settings(section), None) == "modelopt"
+    keys = (key for file in folder.weight_files(allow_pickle) for key in read_tensors(file, allow_pickle))
+    return any(key.endswith(ModelOptReader.markers + ModelOptReader.ignored) for key in keys)
 
 
 def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> Reader | None:
@@ -65,7 +84,8 @@ def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> R
                 sources, settings, method = [side_file], content, _method(content, SIDE_FILES[side_file.name])
             elif method != METHOD and method == _method(content, SIDE_FILES[side_file.name]):
                 sources.append(side_file)
-                _merge(settings, content)
+                for conflict in _merge(settings, content):
+                    logger.warning("%s contradicts %s on %s: following the latter", side_file, sources[0], conflict)
     if settings is None:
         return None
     with blame(" and ".join(map(str, sources))):
@@ -75,16 +95,24 @@ def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> R
         return READERS[method](settings)
 
 
-def _merge(settings: Settings, more: Settings) -> None:
+def _merge(settings: Settings, more: Settings) -> list[str]:
     """transformers drops the keys that it does not know from config.json, such as the version of GPTQ's zero points.
 
-    A key with two different values is kept twice, so that a reader which needs it raises. Tables of per-layer schemes
-    are the exception: tools rewrite them, and each layer's tensors are checked against them anyway.
+    A key with two different values is kept twice, so that a reader which needs it raises. Where the tensors are checked
+    against the value anyway, the first one stands, and the key is returned. Tools rewrite tables of per-layer schemes,
+    so those are not compared.
     """
-    known = {key: _spelling(value) for key, value in settings.items}
+    known, overruled = list(settings.items), []
     for key, value in more.items:
-        if key not in known or not (isinstance(value, dict) or _spelling(value) == known[key]):
+        spellings = next((spellings for spellings in _SHOWN_BY_TENSORS if key in spellings), None)
+        values = {_spelling(own) for name, own in known if name in (spellings or (key,))}
+        if values and (isinstance(value, dict) or _spelling(value) in values):
+            continue
+        if values and spellings:
+            overruled.append(key)
+        else:
             settings.items.append((key, value))
+    return overruled
 
 
 def _spelling(value: object) -> str:

@@ -12,9 +12,10 @@ from dqgemm.checkpoints.errors import CheckpointError
 from dqgemm.checkpoints.folder import Folder
 
 logger = logging.getLogger(__name__)
-_MODEL_FILES = (*names.STANDARD_FILES, *names.STANDARD_WEIGHTS, *names.QUANTIZATION_SETTINGS, *names.LICENCES)
-# transformers applies an adapter that lies beside a model, and vLLM reads every safetensors file there.
-_MISLEADING = ("adapter_config.json", "*.safetensors", "*.safetensors.index.json")
+_MODEL_FILES = (*names.STANDARD_FILES, *names.STANDARD_WEIGHTS, *names.QUANTIZATION_SETTINGS)
+# transformers applies an adapter that lies beside a model, vLLM reads every safetensors file there, and people would
+# take the old licence for the new model's.
+_MISLEADING = ("adapter_config.json", "*.safetensors", "*.safetensors.index.json", *names.LICENCES)
 
 
 def check_is_model(folder: Path) -> None:

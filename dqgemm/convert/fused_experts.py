@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dqgemm.convert.earlier_states import accept_float_state
 from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, activate, is_gated
 from dqgemm.nn.experts import QuantExperts, stack_prefixes
 
@@ -36,6 +37,12 @@ class ExpertsForm(NamedTuple):
     def options(self) -> dict[str, Any]:
         """Those with which a QuantExperts computes the same."""
         return {"activation": self.activation, "gate": self.gate, "weights_on_input": self.weights_on_input}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether these are gated MLPs and nothing more, in the usual layout."""
+        extras = self.has_bias, self.weights_on_input, self.is_transposed, self.is_interleaved
+        return is_gated(self.activation) and self.gate == PLAIN_GATE and not any(extras)
 
     def matrix_shape(self, prefix: str) -> tuple[int, int]:
         """out_features and in_features of one expert's projection in this stack."""
@@ -114,6 +121,8 @@ def quantized_experts(module: Any, form: ExpertsForm, scheme: dict[str, Any]) ->
 
 def can_replace_experts(model: nn.Module, name: str) -> bool:
     form, block = experts_form(model.get_submodule(name)), model.get_submodule(name.rpartition(".")[0])
+    if name.rpartition(".")[2] == "base_layer":  # a PEFT adapter wraps them, and adds to their parameters
+        return False
     if form and form.weights_on_input:  # `replace_experts` must know what the block computes
         return _is_stock(block, "Llama4TextMoe") and "forward" not in vars(block)
     return form is not None
@@ -121,6 +130,8 @@ def can_replace_experts(model: nn.Module, name: str) -> bool:
 
 def replace_experts(model: nn.Module, name: str, experts: Any) -> None:
     source: Any = model.get_submodule(name)
+    if (form := experts_form(source)) and (_has_norm(source) or not form.is_plain):
+        accept_float_state(model, name)
     model.set_submodule(name, experts)
     if _has_norm(source):
         experts.post_expert_norm = source.post_expert_norm

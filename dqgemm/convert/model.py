@@ -9,13 +9,13 @@ from tqdm.auto import tqdm
 from dqgemm.convert.calibrate import calibrate, check_can_calibrate
 from dqgemm.convert.float_share import report_float_share
 from dqgemm.convert.fused_experts import experts_form, is_fused_experts, quantized_experts, replace_experts
+from dqgemm.convert.model_classes import mark_as_quantized
 from dqgemm.convert.samples import Calibration
-from dqgemm.convert.selection import Skip, choose_layers, float_weights
+from dqgemm.convert.selection import Skip, accept_packed_routers, choose_layers, float_weights
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.quant import PackedWeight, to_device
 from dqgemm.quant.formats import resolve_scheme
-from dqgemm.quant.header import FORMAT_VERSION, METHOD
 from dqgemm.quant.layout import SCALE_DTYPES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -75,15 +75,10 @@ def quantize_model(
                 replace_experts(model, name, layer)
             else:
                 model.set_submodule(name, layer)
+    accept_packed_routers(model)
     report_float_share(model, reasons)
-    _mark_as_quantized(getattr(model, "config", None), scheme)
+    mark_as_quantized(model, scheme)
     return model
-
-
-def _mark_as_quantized(config: Any, scheme: dict[str, Any]) -> None:
-    """Name our method in the config, so that transformers loads the saved model with our quantizer."""
-    if hasattr(config, "save_pretrained") and not getattr(config, "quantization_config", None):
-        config.quantization_config = {"quant_method": METHOD, "format_version": FORMAT_VERSION, **scheme}
 
 
 def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any]) -> nn.Module:

@@ -5,10 +5,12 @@ from inspect import signature
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from dqgemm.gemm.activations import is_gated
 from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.nn.markers import with_markers
+from dqgemm.quant.header import FORMAT_VERSION, METHOD
 
 
 def packed_parameter_count(model: nn.Module) -> int:
@@ -21,6 +23,13 @@ def packed_parameter_count(model: nn.Module) -> int:
             matrices = 2 + is_gated(layer.activation)
             total += matrices * layer.num_experts * layer.hidden_size * layer.intermediate_size
     return total
+
+
+def mark_as_quantized(model: nn.Module, scheme: dict[str, Any]) -> None:
+    """Name our method in the config, so that transformers loads the saved model with our quantizer."""
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "save_pretrained") and not getattr(config, "quantization_config", None):
+        config.quantization_config = {"quant_method": METHOD, "format_version": FORMAT_VERSION, **scheme}
 
 
 def extend_model_class(model_class: Any) -> None:
@@ -38,9 +47,28 @@ def extend_model_class(model_class: Any) -> None:
         saves_only_adapter = getattr(model, "_hf_peft_config_loaded", False)
         if saves_only_adapter or not packed_parameter_count(model):
             return save(model, *args, **kwargs)
+        # The layers may have been put in by hand, or by quantize_model on a part of the model.
+        layer = next(layer for layer in model.modules() if isinstance(layer, QuantLinear | QuantExperts))
+        mark_as_quantized(model, {name: getattr(layer, name) for name in ("bits", "group_size", "weight_type")})
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = with_markers(kwargs["state_dict"])
-        with model.register_state_dict_post_hook(lambda _, state, *rest: state.update(with_markers(state))):
+        with _adding_markers(model):
             return save(model, *args, **(kwargs | overrides))
 
     model_class.num_parameters, model_class.save_pretrained = num_parameters, save_pretrained
+
+
+def extend_hub_mixin(mixin: Any) -> None:
+    """For huggingface_hub's PyTorchModelHubMixin, whose `from_pretrained` does not mind missing weights."""
+    save = mixin._save_pretrained
+
+    @wraps(save)
+    def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with _adding_markers(getattr(model, "module", model)):  # it saves what a DataParallel wraps
+            return save(model, *args, **kwargs)
+
+    mixin._save_pretrained = _save_pretrained
+
+
+def _adding_markers(model: nn.Module) -> RemovableHandle:
+    return model.register_state_dict_post_hook(lambda _, state, *rest: state.update(with_markers(state)))

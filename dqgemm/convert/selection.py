@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dqgemm.convert.earlier_states import accept_packed_state
 from dqgemm.convert.fused_experts import can_replace_experts, experts_form, is_fused_experts
 from dqgemm.nn.linear import float_weight, linear_class
 
@@ -73,6 +74,14 @@ def is_output_or_router(name: str) -> bool:
     """Some routers are modules with layers inside, such as Gemma 4's router.proj and Hunyuan's gate.wg."""
     parts = name.split(".")
     return parts[-1] in OUTPUT_LAYERS or any(part in ROUTERS for part in parts)
+
+
+def accept_packed_routers(model: nn.Module) -> None:
+    """Release 0.1 packed the layers inside a router, and its state dicts must still load."""
+    for name, module in model.named_modules():
+        *outer, last = name.split(".")
+        if linear_class(module) and (last == "router_gate" or any(part in ROUTERS for part in outer)):
+            accept_packed_state(model, name)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

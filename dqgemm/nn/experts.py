@@ -99,6 +99,7 @@ class QuantExperts(PackedModule):
             raise ValueError(
                 f"for {activation}, gate_up must be [E, {'2I' if halves == 2 else 'I'}, H] and down [E, H, I], "
                 f"but they are {[*gate_up.shape]} and {[*down.shape]}"
+                + ("" if halves == 2 else ". Gated experts need a gated activation, such as swiglu")
             )
         if gate_up.device != down.device:
             raise ValueError(f"gate_up is on {gate_up.device}, but down is on {down.device}")

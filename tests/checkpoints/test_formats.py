@@ -222,7 +222,8 @@ def test_options_must_agree_with_a_quantized_source(folder, symmetric):
         assert dqgemm.from_pretrained(path, group_size=32, symmetric=symmetric)
         with pytest.raises(ValueError, match=r"group_size=32, .*: omit group_size"):
             dqgemm.from_pretrained(path, group_size=128)
-        with pytest.raises(ValueError, match=f"symmetric={symmetric}, .*: omit symmetric"):
+        refusal = pytest.raises(ValueError, match="symmetric=False, .*: omit symmetric")
+        with pytest.warns(UserWarning, match="weights are symmetric") if symmetric else refusal:
             dqgemm.from_pretrained(path, symmetric=not symmetric)
 
 
@@ -231,7 +232,6 @@ def test_options_must_agree_with_a_quantized_source(folder, symmetric):
     [
         (w.gptq, GPTQ | {"checkpoint_format": "gptq"}, "quantize_config.json", {"checkpoint_format": "gptq_v2"}),
         (w.gptq, GPTQ | {"checkpoint_format": "gptq_v2"}, "quantize_config.json", {"format": "gptq"}),
-        (w.gptq, GPTQ, "quantize_config.json", {"desc_act": True}),
         (w.awq, AWQ, "quant_config.json", {"version": "GEMV"}),
     ],
 )
@@ -240,6 +240,34 @@ def test_config_files_that_contradict_each_other(folder, write, config, name, si
     w.write_json(folder / name, side)
     with pytest.raises(CheckpointError, match=rf"/config\.json and .*/{name}: .* contradicts"):
         dqgemm.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("write", "config", "name", "side"),
+    [
+        (w.gptq, GPTQ, "quantize_config.json", {"desc_act": True}),
+        (w.gptq, GPTQ, "quantize_config.json", {"group_size": 128}),
+        (w.awq, AWQ, "quant_config.json", {"q_group_size": 128, "w_bit": "4"}),
+    ],
+)
+def test_the_tensors_settle_a_contradiction_that_they_show(folder, caplog, write, config, name, side):
+    twin = quantized_checkpoint(folder, write, config)
+    w.write_json(folder / name, side)
+    assert_same_model(dqgemm.from_pretrained(folder), twin)
+    assert f"{folder / name} contradicts {folder / 'config.json'} on {next(iter(side))}" in caplog.text
+    w.edit_config(folder, quantization_config=config | {"group_size": -1})
+    with pytest.raises(CheckpointError, match="scales has shape"):
+        dqgemm.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("write", [w.float_checkpoint, quantized_checkpoint])
+def test_a_stray_modelopt_file_is_ignored(folder, caplog, write):
+    write(folder)
+    expected = dqgemm.from_pretrained(folder)
+    for algorithm in ("NVFP4", "W4A8_AWQ"):
+        w.write_json(folder / "hf_quant_config.json", {"quantization": {"quant_algo": algorithm}})
+        assert_same_model(dqgemm.from_pretrained(folder), expected)
+    assert "hf_quant_config.json: the weights are not ModelOpt's" in caplog.text
 
 
 def test_a_side_file_may_spell_the_same_settings_differently(folder):

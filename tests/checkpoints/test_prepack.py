@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,6 +150,24 @@ def test_links_are_followed_only_within_the_source(source, out, tmp_path, caplog
     assert prepack(source, out, "--force") == 1 and "tokenizer.json is missing" in capsys.readouterr().err
 
 
+def test_what_is_unreadable_is_left_out_unless_the_model_needs_it(source, out, monkeypatch, caplog, capsys):
+    """The refusals are simulated, because permissions do not stop the root user."""
+    open_path, access = Path.open, os.access
+
+    def refuse(path, *args, **options):
+        if path.name in ("notes.txt", "vocab.txt"):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return open_path(path, *args, **options)
+
+    fill(source, {"notes.txt": "private", "lost+found/file": "private", "README.md": "card"})
+    monkeypatch.setattr(Path, "open", refuse)
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "lost+found" and access(path, mode))
+    assert prepack(source, out) == 0 and extras(out) == {"README.md": "card"}
+    assert "notes.txt" in caplog.text and "lost+found cannot be read" in caplog.text
+    (source / "vocab.txt").touch()
+    assert prepack(source, out, "--force") == 1 and "Permission denied" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("is_offline", [False, True])
 def test_a_hub_model_s_other_files_are_downloaded(source, out, tmp_path, monkeypatch, is_offline):
     remote, snapshot = contents(fill(source, CARRIED | LEFT_OUT)), fill(tmp_path / "snapshot", {})
@@ -230,7 +249,7 @@ def test_force_keeps_every_file_that_is_no_part_of_the_model(source, out, monkey
     fill(source, {"README.md": "card", "run.py": "same", "eval/scores.txt": "1"})
     assert prepack(source, out) == 0
     kept = {"thesis.tex": "1", ".env": "2", "tokenizer_notes.txt": "3", "eval/config.json": "4", "README.md.old": "5"}
-    renamed = {"adapter_config.json": "6", "adapter_model.safetensors": "7"}
+    renamed = {"adapter_config.json": "6", "adapter_model.safetensors": "7", "NOTICE.md": "8"}
     old_model = {"vocab.txt": "a", "quantize_config.json": "{}", "2_Dense/model.safetensors": "dense"}
     fill(out, kept | renamed | old_model | {"modules.json": '[{"path": "2_Dense"}]', "README.md": "edited"})
     (out / "latest").symlink_to("nowhere")

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import dqgemm
 from tests.checkpoints import writers as w
@@ -86,6 +87,68 @@ def test_an_adapter_beside_the_experts_applies_in_full(tmp_path):
     model.load_adapter(str(tmp_path / "adapter"))
     for loaded in (wrapped.eval(), model):
         assert_same_logits(loaded, twin)
+
+
+def both_loaders(folder, adapter):
+    model = dqgemm.from_pretrained(folder)
+    model.load_adapter(str(adapter))
+    return model, peft.PeftModel.from_pretrained(dqgemm.from_pretrained(folder), adapter)
+
+
+def test_a_saved_adapter_is_judged_by_its_tensors(tmp_path):
+    """Release 0.1 trained "all-linear" without the experts, and PEFT saved a config that names them."""
+    folder, adapter = tmp_path / "model", tmp_path / "adapter"
+    twin = adapted(quantized_checkpoint(folder, kind="qwen3_moe"), adapter, target_modules=ATTENTION)
+    config = w.read_json(adapter / "adapter_config.json") | {"target_parameters": ["gate_up_proj", "down_proj"]}
+    w.write_json(adapter / "adapter_config.json", config)
+    for model in both_loaders(folder, adapter):
+        assert_same_logits(model, twin)
+
+
+@pytest.mark.parametrize("replaced", ["down_proj", "mlp"])
+def test_modules_to_save_replace_quantized_layers(tmp_path, replaced):
+    folder, adapter = tmp_path / "model", tmp_path / "adapter"
+    twin = adapted(quantized_checkpoint(folder), adapter, target_modules=ATTENTION, modules_to_save=[replaced])
+    for name, parameter in twin.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data.normal_(std=0.1)
+    twin.save_pretrained(adapter)
+    for model in both_loaders(folder, adapter):
+        assert_same_logits(model, twin)
+
+
+def test_an_adapter_that_holds_packed_layers_keeps_them(tmp_path):
+    """Release 0.1 saved modules_to_save as they were."""
+    folder, adapter = tmp_path / "model", tmp_path / "adapter"
+    twin = adapted(quantized_checkpoint(folder), adapter, target_modules=ATTENTION, modules_to_save=["down_proj"])
+    file, state = adapter / "adapter_model.safetensors", dqgemm.from_pretrained(folder).state_dict()
+    packed = {f"base_model.model.{key}": tensor for key, tensor in state.items() if "down_proj" in key}
+    w.save_tensors(file, {key: tensor for key, tensor in load_file(file).items() if "lora" in key} | packed)
+    assert_same_logits(peft.PeftModel.from_pretrained(dqgemm.from_pretrained(folder), adapter), twin)
+
+
+def test_a_former_conv1d_is_not_replaced():
+    config = peft.LoraConfig(target_modules=["c_attn"], modules_to_save=["attn.c_proj"])
+    with pytest.raises(ValueError, match=r"the adapter targets \S*attn\.c_proj"):
+        peft.get_peft_model(dqgemm.quantize_model(w.tiny_model("gpt2")), config)
+
+
+def test_experts_that_have_an_adapter_stay_in_float(tmp_path):
+    model = adapted(w.tiny_model("qwen3_moe"), tmp_path, target_modules="all-linear")
+    twin = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match=r"stay in float.*experts"):
+        dqgemm.quantize_model(model)
+    for name, layer in w.quantized_layers(model).items():
+        twin.get_submodule(name).weight.data = layer.dequantize()
+    assert_same_logits(model, twin)
+
+
+def test_an_adapter_in_the_model_s_folder_is_pointed_out(tmp_path):
+    twin = adapted(quantized_checkpoint(folder := tmp_path / "model"), folder, target_modules=ATTENTION)
+    with pytest.warns(UserWarning, match="adapter, which is not applied"):
+        model = dqgemm.from_pretrained(folder)
+    model.load_adapter(str(folder))
+    assert_same_logits(model, twin)
 
 
 def test_training_after_prepare_model_for_kbit_training(tmp_path, device):

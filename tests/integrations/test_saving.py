@@ -1,11 +1,14 @@
 """A saved model loads again with dqgemm, under any head, and fails to load without it."""
 
+import copy
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import PyTorchModelHubMixin
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -14,6 +17,7 @@ from dqgemm.checkpoints import CheckpointError
 from dqgemm.cli import main
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import IDS, assert_same_model, float_checkpoint, quantized_layers
+from tests.integrations.mixtures import tiny_mixture
 from tests.layers import assert_same_state
 
 WITHOUT_DQGEMM = """
@@ -69,6 +73,26 @@ def test_diffusers_refuses_a_saved_model(tmp_path):
         type(model).from_pretrained(tmp_path)
 
 
+def test_the_hub_mixin_refuses_a_saved_model(tmp_path):
+    class Network(torch.nn.Module, PyTorchModelHubMixin):
+        def __init__(self, is_packed=False):
+            super().__init__()
+            self.layer = (dqgemm.QuantLinear if is_packed else torch.nn.Linear)(64, 8)
+
+    model = dqgemm.quantize_model(Network())
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        Network.from_pretrained(tmp_path)
+    assert_same_state(Network.from_pretrained(tmp_path, is_packed=True, strict=True).state_dict(), model.state_dict())
+
+
+def test_a_model_that_was_converted_in_part_loads_again(tmp_path):
+    model = w.tiny_model()
+    dqgemm.quantize_model(model.model.layers, bits=8)
+    model.save_pretrained(tmp_path)
+    assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FAMILIES = {
     "nemotron_h": w.GATED | EXPERTS | {"layers_block_type": ["moe", "attention"], "head_dim": 32, "use_cache": False},
@@ -88,6 +112,21 @@ def test_a_converted_model_loads_again_and_its_routers_are_float(tmp_path, monke
     assert not [name for name in quantized_layers(model) if name.endswith(("router.proj", "gate.wg"))]
     model.save_pretrained(tmp_path / "saved")
     assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), model)
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "hunyuan_v1_moe", "gpt-oss", "llama-4", "nemotron-h", "deepseek-v4"])
+def test_a_state_with_the_layers_that_release_0_1_chose(tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(w.MODELS, kind, FAMILIES.get(kind))
+    source = w.tiny_model(kind) if kind in FAMILIES else tiny_mixture(kind)
+    source.save_pretrained(tmp_path)
+    floats = ("lm_head",) if kind in FAMILIES else ("lm_head", "router", "experts")
+    old = dqgemm.quantize_model(copy.deepcopy(source), skip=lambda name, _: name.split(".")[-1] in floats)
+    new = dqgemm.quantize_model(source)
+    assert new.state_dict().keys() != old.state_dict().keys()
+    for model in (copy.deepcopy(new), pickle.loads(pickle.dumps(new)), new, dqgemm.from_pretrained(tmp_path)):
+        model.load_state_dict(old.state_dict())
+        assert_same_state(model.state_dict(), old.state_dict())
+        w.assert_same_logits(model, old)
 
 
 @pytest.mark.parametrize("head", ["AutoModel", "AutoModelForSequenceClassification", "AutoModelForQuestionAnswering"])

@@ -15,7 +15,7 @@ from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import ForeignReader
 from dqgemm.convert.float_share import report_float_share
 from dqgemm.convert.fused_experts import can_replace_experts, experts_form, is_fused_experts
-from dqgemm.convert.selection import CUSTOMIZED, TIED, choose_layers, is_customized
+from dqgemm.convert.selection import CUSTOMIZED, TIED, accept_packed_routers, choose_layers, is_customized
 from dqgemm.integrations.modules import ScaledActivation
 from dqgemm.integrations.transformers.experts import plan_experts
 from dqgemm.integrations.transformers.names import by_model_name
@@ -67,6 +67,7 @@ class LoadingPlan:
         except MissingWeights as error:
             raise CheckpointError(f"{checkpoint.folder}: {error}") from None
         self._check_leftovers()
+        accept_packed_routers(model)
         if checkpoint.is_quantized:
             with blame(checkpoint.folder):
                 check_given_options(recipe.given, self.steps)

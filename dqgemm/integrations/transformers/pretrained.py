@@ -1,6 +1,7 @@
 """dqgemm.from_pretrained: any supported checkpoint as a transformers model on our layers."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ def from_pretrained(
 
 def load_model(source: Source, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any) -> Any:
     source.skeleton()  # so that a config that describes no model is named as the cause
+    if source.folder.names("adapter_config.json"):
+        warnings.warn(
+            f"{source.folder.name} also holds an adapter, which is not applied: pass the folder to model.load_adapter",
+            stacklevel=3,
+        )
     if calibration is not None:
         return calibrated(source, config, calibration, device, dtype, **options)
     return _load(source, config, device, dtype, **options)

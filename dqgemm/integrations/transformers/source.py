@@ -43,7 +43,7 @@ class Source:
     ) -> None:
         self.folder = Folder(name, with_code=trust_remote_code, **hub_options)
         self._trust_remote_code = trust_remote_code
-        self.settings, reader = read_config(self.folder)
+        self.settings, reader = read_config(self.folder, allow_pickle)
         self.where = self.folder.path / "config.json"
         _normalize(self.settings)
         self.weight_files = self.folder.weight_files(allow_pickle)

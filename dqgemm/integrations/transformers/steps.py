@@ -1,5 +1,6 @@
 """The steps that load a checkpoint, and the recipe by which they quantize float weights."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -62,7 +63,9 @@ def check_given_options(given: dict[str, Any], steps: Sequence[Step]) -> None:
             _is_symmetric(step) if option == "symmetric" else getattr(scheme, option)
             for scheme, step in examples.items()
         }
-        if stored and value not in stored:
+        if option == "symmetric" and not value and stored == {True}:  # False only allows zero points
+            warnings.warn("The checkpoint's weights are symmetric, and stay so with symmetric=False", stacklevel=1)
+        elif stored and value not in stored:
             kind = f"{min(stored)}-bit weights" if option == "bits" else f"weights with {option}={min(stored)}"
             raise ValueError(f"it has {kind}, which are never requantized: omit {option}")
 
