@@ -222,7 +222,7 @@ def test_options_must_agree_with_a_quantized_source(folder, symmetric):
         assert dqgemm.from_pretrained(path, group_size=32, symmetric=symmetric)
         with pytest.raises(ValueError, match=r"group_size=32, .*: omit group_size"):
             dqgemm.from_pretrained(path, group_size=128)
-        refusal = pytest.raises(ValueError, match="symmetric=False, .*: omit symmetric")
+        refusal = pytest.raises(ValueError, match=r"symmetric=False, .*: omit symmetric")
         with pytest.warns(UserWarning, match="weights are symmetric") if symmetric else refusal:
             dqgemm.from_pretrained(path, symmetric=not symmetric)
 
