@@ -13,14 +13,14 @@ import pytest
 from kernel_checks import BF16, DEFAULT, F16, F32, FP4_ENCODINGS, FP8_ENCODINGS, INTEGER_ENCODINGS
 
 from dqgemm.attention.cuda import variants as attention
-from dqgemm.attention.cuda.tiles import Mode, Variant
+from dqgemm.attention.cuda.tiles import Mode, Variant, decode_tiles
 from dqgemm.decoder import kernels as decoder
 from dqgemm.experts import kernels as experts
 from dqgemm.gemm.cuda import variants as gemm
 from dqgemm.gemm.cuda.plan import tiles_for
 from dqgemm.quant.formats import WEIGHT_TYPES
 from dqgemm.runtime import compile_all, compile_kernel, toolchain, typical_device
-from tests.runtime.machine_code import instructions, is_miscompiled_copy
+from tests.runtime.machine_code import instructions, is_miscompiled_copy, stalls_on_lookup
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_120"]
 ATTENTION = [
@@ -111,6 +111,12 @@ def test_a_sample_builds_cleanly(arch):
     if folder := os.environ.get("NVRTC_UNDER_TEST"):
         assert toolchain.find_compiler().library.is_relative_to(Path(folder).resolve())
     check_builds(arch, sample_jobs)
+
+
+@pytest.mark.parametrize("variant", [ATTENTION[4], ATTENTION[8], ATTENTION[10]], ids=["int4", "256", "latent"])
+def test_decode_hides_the_page_table_s_latency(variant):
+    kernel = attention.attention_kernel(variant, decode_tiles(variant, rows=4, hopper=True)[0])
+    assert not stalls_on_lookup(instructions(compile_kernel(kernel, "sm_90a")))
 
 
 def test_the_gemm_set_covers_every_field_of_an_encoding():

@@ -2,6 +2,8 @@
 
 import struct
 
+LDG, HMMA = 0x981, 0x23C
+
 
 def instructions(compiled):
     """Each as a 128-bit integer."""
@@ -17,3 +19,12 @@ def is_miscompiled_copy(instruction):
     """Hopper's `LDGSTS [R+UR0], desc[UR1]`, which NVRTC 13.2 can make of a copy with a cache hint."""
     adds_uniform_register, has_descriptor = instruction & 0xFFF == 0xDAE, instruction >> 70 & 1
     return adds_uniform_register and has_descriptor
+
+
+def stalls_on_lookup(code):
+    """Whether a decode kernel's multiplications wait for the load before them, which is for the next block's page."""
+    opcodes = [instruction & 0xFFF for instruction in code]
+    multiplications = [at for at, opcode in enumerate(opcodes) if opcode == HMMA]
+    lookup = max(at for at, opcode in enumerate(opcodes[: multiplications[0]]) if opcode == LDG)
+    scoreboard = code[lookup] >> 110 & 7
+    return any(instruction >> 116 + scoreboard & 1 for instruction in code[lookup + 1 : multiplications[-1]])

@@ -97,6 +97,7 @@ __device__ void attend_to_all_blocks(const Attention& p, const AttentionWork& wo
     cute::cp_async_fence();  // also commits an empty group, so that the count of groups in flight is constant
   };
   fill_pipeline<Tile>(p, work, split, shared, load);
+  loader.await_lookup();
 #pragma unroll 1
   for (int i = 0, slot = 0, previous = Tile::kStages - 1; i < work.blocks; ++i) {
     await_stage<Tile>(i == 0);

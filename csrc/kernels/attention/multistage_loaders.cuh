@@ -97,6 +97,12 @@ class KeyLoader {
     look_ahead();
   }
 
+  // Waits for the table entry that is on its way, by shuffling it to the lane that already has it. Without such a wait
+  // before the main loop, ptxas can put one inside it, where every step then stalls on its newest lookup.
+  __device__ void await_lookup() {
+    if constexpr (Tile::kPaged) ahead_.outer = __shfl_sync(~0u, ahead_.outer, threadIdx.x % 32);
+  }
+
  private:
   static __device__ int first_row() { return threadIdx.x / 32 * kWarpRows; }
   static __device__ int lane_row() { return threadIdx.x % 32 / kRowLanes; }
