@@ -58,7 +58,7 @@ def test_residual_in_place(family):
 def test_float16_holds_weights_outside_its_range(family, scale_dtype, magnitude):
     packed = random_weight(256, 512, integer(F16, 8, scale_dtype, True, 128), magnitude=magnitude)
     for tokens in (1, 128):
-        x = activations(tokens, 512, dtype=F16) * (1e-3 if magnitude > 1 else 1e4)
+        x = activations(tokens, 512, dtype=F16) * (5e-4 if magnitude > 1 else 1e4)  # the outputs fit float16
         assert_right(dqgemm.linear(x, packed), x, packed)
 
 

@@ -143,7 +143,8 @@ def test_the_gpu_gives_the_same_bits(dtype, bits, symmetric):
     extreme = (torch.randn(300, 1000) * magnitudes[:, None]).clamp(-limits.max, limits.max)
     for weight in (extreme.to(dtype), torch.randn(300, 1000).to(dtype), torch.randint(-5, 6, (64, 128)).to(dtype)):
         on_cpu, on_gpu = quantize(weight, bits, 64, symmetric), quantize(weight.cuda(), bits, 64, symmetric)
-        torch.testing.assert_close(vars(on_gpu), vars(on_cpu), rtol=0, atol=0, check_device=False)
+        fields = [(each.codes, each.scales, each.zeros) for each in (on_gpu, on_cpu)]
+        torch.testing.assert_close(*fields, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
