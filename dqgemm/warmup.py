@@ -47,6 +47,8 @@ def warm_up(model: nn.Module | Decoder, *, dtype: torch.dtype | None = None, pro
                 kernels[index] += module_kernels(module, each, device_facts(index))
     for index, needed in kernels.items():
         load_all(dict.fromkeys(needed), index, progress)
+        if any(map(_uses_our_attention, model.modules())):
+            _load_mask_kernels(index)
 
 
 def module_kernels(module: nn.Module, dtype: torch.dtype, device: Device) -> list[Kernel]:
@@ -66,6 +68,13 @@ def _attention_kernels(module: Any, dtype: torch.dtype, device: Device) -> list[
         return []
     group, softcap = getattr(module, "num_key_value_groups", 1), getattr(module, "attn_logit_softcapping", None)
     return model_kernels(device, dtype, group, 1, keys, values, softcap=bool(softcap))
+
+
+def _load_mask_kernels(index: int) -> None:
+    """PyTorch loads a kernel at its first launch, which is slow for those that count and sort a mask's keys."""
+    visible = torch.ones(1, 8, dtype=torch.bool, device=index)
+    visible.sum(1, dtype=torch.int32)
+    visible.byte().argsort(dim=1, stable=True)
 
 
 def _head_size(module: nn.Module) -> int:
