@@ -21,7 +21,7 @@ VLLM_INSTALLED := $(VLLM_VENV)/.installed
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/runtime/* csrc/cpu/* csrc/cpu/*/* csrc/kernels/*/*.h)
 CXX_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-nvrtc test-vllm lint install clean
+.PHONY: demo test test-nvrtc test-vllm lint install install-vllm clean
 
 demo: install
 	$(BIN)/dqgemm generate "$(MODEL)" "$(PROMPT)" --group-size $(GROUP_SIZE)
@@ -36,7 +36,7 @@ test-nvrtc-%: install
 		"cuda-toolkit[nvrtc,cudart]$(if $(filter newest,$*),,==$*.*)"
 	PYTHONPATH=$(VENV)/nvrtc/$* NVRTC_UNDER_TEST=$(VENV)/nvrtc/$* $(BIN)/pytest tests/test_build.py -k sample
 
-test-vllm: $(VLLM_INSTALLED)
+test-vllm: install-vllm
 	$(VLLM_VENV)/bin/pytest tests/vllm_plugin
 
 lint: install
@@ -47,6 +47,8 @@ lint: install
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_SOURCES)
 
 install: $(INSTALLED)
+
+install-vllm: $(VLLM_INSTALLED)
 
 clean:
 	rm -rf $(VENV) $(VLLM_VENV) build dist *.egg-info dqgemm/_C.*.so
