@@ -98,9 +98,9 @@ class KeyLoader {
   }
 
   // Waits for the table entry that is on its way, by shuffling it to the lane that already has it. Without such a wait
-  // before the latent kernel's main loop, ptxas puts one inside it, where every step stalls on its newest lookup.
+  // before the main loop, ptxas can put one inside it, where every step then stalls on its newest lookup.
   __device__ void await_lookup() {
-    if constexpr (Tile::kPaged && Tile::kValuesInKeys) ahead_.outer = __shfl_sync(~0u, ahead_.outer, threadIdx.x % 32);
+    if constexpr (Tile::kPaged) ahead_.outer = __shfl_sync(~0u, ahead_.outer, threadIdx.x % 32);
   }
 
  private:
