@@ -54,7 +54,7 @@ def warm_up(model: nn.Module | Decoder, *, dtype: torch.dtype | None = None, pro
 def module_kernels(module: nn.Module, dtype: torch.dtype, device: Device) -> list[Kernel]:
     """For a quantized layer, or an attention module of transformers' that runs on our kernels. Others have none."""
     if isinstance(module, QuantLinear):
-        return _layer_kernels(module.packed.format, dtype, device, (None,), wants_multistage(), module.input_bits)
+        return _layer_kernels(module.packed.format, dtype, device, multistage=wants_multistage())
     if isinstance(module, QuantExperts):
         return experts_kernels(module.mixture, dtype, device, wants_multistage())
     return _attention_kernels(module, dtype, device)

@@ -65,7 +65,7 @@ def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
     from dqgemm.integrations.transformers.pretrained import load_model
     from dqgemm.integrations.transformers.source import Source
 
-    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type, input_bits=args.input_bits)
+    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type)
     try:
         source = Source(args.model, args.trust_remote_code, args.allow_pickle, revision=args.revision)
         tokenizer = source.tokenizer()

@@ -20,7 +20,6 @@ def add_model_options(add: Callable[..., Any]) -> None:
         help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: 128; fixed for FP4)",
     )
     add("--symmetric", action="store_true", default=None, help="store no zero points")
-    add_input_bits(add)
     add(
         "--calibration",
         metavar="FILE|self",
@@ -29,15 +28,6 @@ def add_model_options(add: Callable[..., Any]) -> None:
     add("--revision", help="a Hub model's branch, tag or commit")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
     add("--allow-pickle", action="store_true", help="read pytorch_model.bin if there are no safetensors files")
-
-
-def add_input_bits(add: Callable[..., Any]) -> None:
-    add(
-        "--input-bits",
-        type=int,
-        choices=(8, 16),
-        help="8 lets a GPU round activations where that is faster (default: 16, or what the model declares)",
-    )
 
 
 def parse_device(text: str) -> torch.device:

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from dqgemm.integrations.transformers.source import Source
 
     # These two come first, so that nothing is downloaded before a refusal.
-    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type, input_bits=args.input_bits)
+    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type)
     check_destination(args.out, Path(args.source), args.force)
     source = Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision)
     before, after, layers, errors = prepack_checkpoint(

@@ -12,7 +12,6 @@ from dqgemm.convert.fused_experts import experts_form, is_fused_experts, quantiz
 from dqgemm.convert.model_classes import mark_as_quantized
 from dqgemm.convert.samples import Calibration
 from dqgemm.convert.selection import Skip, accept_packed_routers, choose_layers, float_weights
-from dqgemm.gemm.checks import check_input_bits
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.quant import PackedWeight, to_device
@@ -29,7 +28,6 @@ def quantize_model(
     *,
     symmetric: bool = False,
     weight_type: str = "int",
-    input_bits: int = 16,
     skip: Skip | None = None,
     calibration: Calibration | None = None,
     progress: bool = False,
@@ -40,7 +38,6 @@ def quantize_model(
 
     Args:
         weight_type: "int", "fp8", "mxfp4" or "nvfp4". The float types have their own bits, and FP4 its own groups.
-        input_bits: 8 allows a GPU to round the new layers' activations to 8 bits, where that is faster.
         skip: layers to leave in float, instead of the default: the output layers and the experts' routers. Either
             patterns, each of which must match whole parts of some module's dotted name ("lm_head", "layers.0",
             "*_proj"), or a function of (name, layer).
@@ -56,7 +53,6 @@ def quantize_model(
             "a lone layer cannot be replaced in place: use QuantLinear.from_float or QuantExperts.from_float"
         )
     bits, group_size = resolve_scheme(bits, group_size, weight_type)
-    check_input_bits(input_bits)
     scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "weight_type": weight_type}
     if calibration is not None:
         check_can_calibrate(weight_type)
@@ -74,7 +70,6 @@ def quantize_model(
     target = f"int{bits}" if weight_type == "int" else weight_type
     for names in tqdm(layers, desc=f"Quantizing to {target}", unit="layer", disable=not progress):
         layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), scheme)
-        layer.input_bits = input_bits
         for name in names:
             if isinstance(layer, QuantExperts):
                 replace_experts(model, name, layer)
@@ -82,11 +77,11 @@ def quantize_model(
                 model.set_submodule(name, layer)
     accept_packed_routers(model)
     report_float_share(model, reasons)
-    mark_as_quantized(model, scheme | {"input_bits": input_bits})
+    mark_as_quantized(model, scheme)
     return model
 
 
-def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any]) -> QuantLinear | QuantExperts:
+def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any]) -> nn.Module:
     if form := experts_form(source):
         return quantized_experts(source, form, scheme)
     if packed is None:

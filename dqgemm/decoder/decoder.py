@@ -21,9 +21,8 @@ _building = threading.Lock()  # building a Decoder moves its model's tensors, an
 class Decoder:
     """Generates from a quantized Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model, whose weights it shares.
 
-    It holds one batch at a time. After moving the model or changing its layers, make a new Decoder. On a GPU,
-    building one compiles every kernel that it can need, unless DQGEMM_COMPILE_AHEAD is 0. Prompts follow each layer's
-    `input_bits`, and steps always keep 16 bits.
+    It holds one batch at a time. After moving the model or changing its weights, make a new Decoder. On a GPU,
+    building one compiles every kernel that it can need, unless DQGEMM_COMPILE_AHEAD is 0.
 
     Args:
         max_batch, max_length: the KV cache is allocated at once, for so many requests of so many tokens.
@@ -128,7 +127,7 @@ class Decoder:
             ends = (lengths[rows] - start).clamp(max=width) - 1 + width * torch.arange(len(rows), device="cpu")
             rows, ends = (indices.to(self.device, non_blocking=True) for indices in (rows, ends))
             embedded = network.embedding[prompts[rows, start : start + width].flatten()]
-            batch = Batch(self._lengths.new_full(rows.shape, start), self._pages[rows], input_bits=8)
+            batch = Batch(self._lengths.new_full(rows.shape, start), self._pages[rows])
             last[rows] = network.hidden_states(embedded, batch)[ends]
             start += width
         network.head(last, out=self._logits[:requests])

@@ -28,7 +28,6 @@ class Batch(NamedTuple):
 
     lengths: Tensor  # int32: the tokens that each has in the cache already
     pages: Tensor  # int32 [requests, pages of each]
-    input_bits: int = 16  # 8 lets the layers that allow it round their inputs
 
 
 class Attention:
@@ -47,7 +46,7 @@ class Attention:
         self.window = ((getattr(module, "sliding_window", in_config) or 0) - 1, 0)
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> None:
-        qkv = self.qkv(x, input_bits=batch.input_bits)
+        qkv = self.qkv(x)
         if self.qk_norm:
             queries_and_keys = qkv[:, : self.qk_norm.gain.numel()]
             self.qk_norm(queries_and_keys, out=queries_and_keys)
@@ -64,7 +63,7 @@ class Attention:
             window_size=self.window,
             rotary_interleaved=False,
         )
-        self.output(attended.view(len(x), -1), residual, residual, input_bits=batch.input_bits)
+        self.output(attended.view(len(x), -1), residual, residual)
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         (heads, kv_heads, _), features = self.heads, self.cache[0].shape[-1]
@@ -80,8 +79,8 @@ class Mlp:
         self.gate_up = Projection(module.gate_proj, module.up_proj, activation=gated_activation(module.act_fn))
         self.down = Projection(module.down_proj)
 
-    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor | None:
-        self.down(self.gate_up(x, input_bits=batch.input_bits), residual, residual, input_bits=batch.input_bits)
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
+        self.down(self.gate_up(x), residual, residual)
         return None
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
@@ -94,10 +93,9 @@ class RoutedMlp:
         self.router = Router(_addressable(module.gate.weight, dtype), module.gate.top_k, module.gate.norm_topk_prob)
         self.experts = module.experts.mixture
 
-    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> Tensor | None:
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
         """Leaves its result for the next norm to add to the residual."""
-        experts = self.experts._replace(input_bits=max(batch.input_bits, self.experts.input_bits))
-        return run_experts(x, experts, *self.router(x))
+        return run_experts(x, self.experts, *self.router(x))
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         yield from (score_kernel(dtype), CHOOSE_EXPERTS)
@@ -132,7 +130,7 @@ class Network:
         pending = None
         for first_norm, attention, second_norm, mlp in self.blocks:
             attention(first_norm(residual, pending), batch, residual)
-            pending = mlp(second_norm(residual), batch, residual)
+            pending = mlp(second_norm(residual), residual)
         return self.final_norm(residual, pending)
 
     def kernels(self, device: Device) -> list[Kernel]:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer, auto, register_quantization_config, register_quantizer
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
 from dqgemm.checkpoints.native import NativeReader, check_version
-from dqgemm.gemm.checks import check_input_bits
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.steps import Recipe, Step
 from dqgemm.quant.formats import resolve_scheme
@@ -25,20 +24,13 @@ from dqgemm.quant.header import FORMAT_VERSION, METHOD
 def register() -> None:
     register_quantization_config(METHOD)(DqgemmConfig)
     register_quantizer(METHOD)(DqgemmQuantizer)
-    # Only for the classes in this list does transformers let a caller's config amend that of a quantized folder.
-    auto.LOADING_ATTRIBUTES_CONFIG_TYPES = (*getattr(auto, "LOADING_ATTRIBUTES_CONFIG_TYPES", ()), DqgemmConfig)
 
 
 class DqgemmConfig(QuantizationConfigMixin):
-    """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`.
-
-    Only `input_bits` also applies to a folder that is quantized already. None keeps what the folder stores, or 16.
-    """
+    """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`."""
 
     given: dict[str, Any]  # set only by `requested_config`
-    # For pickles that lack them:
-    weight_type = "int"
-    input_bits: int | None = None
+    weight_type = "int"  # for pickles that lack it
 
     def __init__(
         self,
@@ -48,7 +40,6 @@ class DqgemmConfig(QuantizationConfigMixin):
         skip: str | Iterable[str] | None = None,
         *,
         weight_type: str = "int",
-        input_bits: int | None = None,
     ) -> None:
         bits, group_size = resolve_scheme(bits, group_size, weight_type)
         if callable(skip):
@@ -56,14 +47,11 @@ class DqgemmConfig(QuantizationConfigMixin):
         self.quant_method, self.format_version = METHOD, FORMAT_VERSION
         self.bits, self.group_size, self.symmetric, self.weight_type = bits, group_size, symmetric, weight_type
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
-        self.input_bits = None if input_bits is None else check_input_bits(input_bits)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         with blame("quantization_config"):
             check_version(config_dict.get("format_version", FORMAT_VERSION))
-            if (input_bits := config_dict.get("input_bits")) is not None:
-                check_input_bits(input_bits)
         known: dict[str, Any] = {key: value for key, value in config_dict.items() if key in vars(cls())}
         # Not through the constructor: another tool's weights may have groups that we would not choose ourselves.
         return super().from_dict({}, return_unused_kwargs, **(known | kwargs))
@@ -72,18 +60,16 @@ class DqgemmConfig(QuantizationConfigMixin):
         """What transformers saves in config.json."""
         return {key: value for key, value in super().to_dict().items() if key != "given"}
 
-    def get_loading_attributes(self) -> dict[str, Any]:
-        return {} if self.input_bits is None else {"input_bits": self.input_bits}
-
     def recipe(self) -> Recipe:
-        given = getattr(self, "given", {})
-        return Recipe(self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, given, self.input_bits)
+        return Recipe(
+            self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, getattr(self, "given", {})
+        )
 
     @classmethod
-    def as_stored(cls, plan: LoadingPlan) -> "DqgemmConfig":
+    def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
         """For weights that came quantized: their commonest scheme. It only informs, as each layer has its header."""
-        config = cls(input_bits=plan.input_bits)
-        for scheme, _ in Counter(step.scheme for step in plan.steps if step.scheme).most_common(1):
+        config = cls()
+        for scheme, _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
             config.update(
                 bits=scheme.bits, group_size=scheme.group_size, symmetric=None, weight_type=scheme.weight_type
             )
@@ -91,17 +77,12 @@ class DqgemmConfig(QuantizationConfigMixin):
 
 
 def requested_config(
-    bits: int | None,
-    group_size: int | None,
-    symmetric: bool | None,
-    weight_type: str | None = None,
-    *,
-    input_bits: int | None = None,
+    bits: int | None, group_size: int | None, symmetric: bool | None, weight_type: str | None = None
 ) -> DqgemmConfig:
-    """None stands for an option that was not given. A quantized checkpoint must agree with those for weights."""
+    """None stands for an option that was not given. A quantized checkpoint must agree with the others."""
     options = {"weight_type": weight_type, "bits": bits, "group_size": group_size, "symmetric": symmetric}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    config = DqgemmConfig(**given, input_bits=input_bits)
+    config = DqgemmConfig(**given)
     config.given = given
     return config
 
@@ -141,7 +122,7 @@ class DqgemmQuantizer(HfQuantizer):
             self._model, self._checkpoint, weight_conversions, self.quantization_config.recipe(), self._new_head
         )
         if self._checkpoint.is_quantized:
-            self.quantization_config = DqgemmConfig.as_stored(plan)
+            self.quantization_config = DqgemmConfig.as_stored(plan.steps)
         self._loader = _Loader(self._model, plan.steps, self)
         return [self._loader]
 

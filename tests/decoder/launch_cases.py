@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from dqgemm import quantize_model
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
-from tests.decoder.models import float_model
+from tests.decoder.models import quantized
 from tests.runtime.mock_gpu import AMPERE, HOPPER
 
 
@@ -26,7 +25,7 @@ def test_norm(gpu):
 def network(request):
     """Built before the `gpu` fixture makes its tensors pass for a GPU's."""
     name, kv_bits = request.param
-    return Network(quantize_model(float_model(name, "cpu", torch.bfloat16), input_bits=8), 64, 1, kv_bits)
+    return Network(quantized(name, "cpu", torch.bfloat16), 64, 1, kv_bits)
 
 
 @pytest.mark.parametrize("card", [HOPPER, AMPERE])
@@ -34,7 +33,7 @@ def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
     gpu.index = card
     for requests, tokens, capacity in [(1, 1, 64), (3, 1, 40_000), (1, 8, 2000), (2, 3000, 4096), (1, 9000, 40_000)]:
         lengths, pages = torch.zeros(requests).int(), torch.zeros(requests, capacity // PAGE_SIZE).int()
-        network.hidden_states(network.embedding.new_empty(requests * tokens, 128), Batch(lengths, pages, 8))
+        network.hidden_states(network.embedding.new_empty(requests * tokens, 128), Batch(lengths, pages))
     launched, listed = {launched.kernel for launched in gpu.launches()}, set(network.kernels(gpu.device))
     assert launched <= listed
     assert all(kernel.source.startswith("gemm/") for kernel in listed - launched)  # more sizes would reach these too

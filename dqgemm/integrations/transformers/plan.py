@@ -46,7 +46,6 @@ class LoadingPlan:
         self, model: Any, checkpoint: Checkpoint, conversions: Sequence[Any], recipe: Recipe, new_head: bool = False
     ) -> None:
         self.steps: list[Step] = []
-        self.input_bits = recipe.input_bits or checkpoint.input_bits
         self._model, self._reader, self._recipe = model, checkpoint.reader, recipe
         self._weights = by_model_name(checkpoint, model, conversions)  # each is removed when it gets its step
         _keep_in_float32(model)
@@ -74,8 +73,6 @@ class LoadingPlan:
                 check_given_options(recipe.given, self.steps)
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
         packed = {step.name for step in self.steps if step.scheme}  # their biases stay in float for no such reason
-        for name in packed:
-            model.get_submodule(name).input_bits = self.input_bits
         report_float_share(model, {name: reason for name, reason in reasons.items() if name not in packed})
 
     def _add_linear(self, name: str, module: Any) -> None:

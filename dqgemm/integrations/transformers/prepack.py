@@ -58,7 +58,7 @@ def prepack_checkpoint(
     if plan.unused:
         logger.warning("leaving out tensors that %s does not use: %s", type(model).__name__, listing(plan.unused))
     if source.checkpoint.is_quantized:
-        config = DqgemmConfig.as_stored(plan)
+        config = DqgemmConfig.as_stored(plan.steps)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         sizes = [sum(source.checkpoint.tensors[key].nbytes for key in step.keys) for step in plan.steps]
@@ -75,9 +75,8 @@ def prepack_checkpoint(
         packed_bytes = write_weights(folder, tensors())
         settings = {**source.settings, "dtype": str(source.dtype).removeprefix("torch.")}
         settings.pop("torch_dtype", None)
-        quantization = config.to_dict() | {"input_bits": plan.input_bits}
         # The config is written last, so that an unfinished folder never looks like a model.
-        write_json(folder / "config.json", {**settings, "quantization_config": quantization})
+        write_json(folder / "config.json", {**settings, "quantization_config": config.to_dict()})
     source_bytes = sum(tensor.nbytes for tensor in source.checkpoint.tensors.values())
     return Summary(source_bytes, packed_bytes, len(layers), meter.errors())
 

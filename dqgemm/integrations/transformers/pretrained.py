@@ -25,7 +25,6 @@ def from_pretrained(
     group_size: int | None = None,
     symmetric: bool | None = None,
     weight_type: str | None = None,
-    input_bits: int | None = None,
     calibration: Any = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -39,8 +38,6 @@ def from_pretrained(
     Args:
         bits, group_size, symmetric, weight_type: for a float checkpoint; 4, 128, False and "int" by default. A
             quantized one keeps its own codes and scales, and must agree with the options that are given.
-        input_bits: 8 allows a GPU to round the activations to 8 bits, where that is faster. By default 8 if the
-            checkpoint declares quantized activations, and otherwise 16.
         calibration: for a float checkpoint: a text file's path, a list of strings, token ids or "self". The float
             model is then held on `device` until it is quantized.
         device: the CPU by default.
@@ -50,7 +47,7 @@ def from_pretrained(
         options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
             the model's config.
     """
-    config = requested_config(bits, group_size, symmetric, weight_type, input_bits=input_bits)
+    config = requested_config(bits, group_size, symmetric, weight_type)
     if device is not None and "device_map" in options:
         raise ValueError("pass device or device_map, not both")
     if "skip" in options:
@@ -99,8 +96,7 @@ def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: A
     model = _load(source, DqgemmConfig(skip="*"), device, dtype, **options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):  # quantize_model would leave them all in float
         raise ValueError("calibration needs the float model on one device: pass device instead of this device_map")
-    scheme: dict[str, Any] = {"symmetric": config.symmetric, "input_bits": config.input_bits or 16}
-    quantize_model(model, config.bits, config.group_size, **scheme, calibration=tokens, progress=True)
+    quantize_model(model, config.bits, config.group_size, symmetric=config.symmetric, calibration=tokens, progress=True)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
 

@@ -37,7 +37,6 @@ class Recipe:
     skip: Skip | None = None
     weight_type: str = "int"
     given: dict[str, Any] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
-    input_bits: int | None = None  # None: as the checkpoint declares
     calibrated: dict[str, PackedWeight] = field(default_factory=dict)  # the layers that are done already
     observe: Callable[[str, Tensor, PackedWeight], None] | None = None  # sees each float matrix and what it became
 

@@ -16,7 +16,6 @@ class Fp8(Codec):
     name = "fp8"
     header = "formats/fp8.cuh"
     widths = (8,)
-    has_nan_codes = True
 
     @classmethod
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
@@ -29,10 +28,6 @@ class Fp8(Codec):
     @classmethod
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return decode_e4m3(codes)
-
-    @property
-    def byte_types(self) -> tuple[torch.dtype, ...]:
-        return () if self.record_span == 32 else (E4M3,)
 
     def cpp_type(self, scale_type: str) -> str:
         return f"dq::Fp8<{scale_type}, {self.record_span}>"

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from dqgemm.quant.blocks import row_blocks
 from dqgemm.quant.formats.codec import Codec, Scales
-from dqgemm.quant.formats.minifloat import E4M3
 from dqgemm.quant.groups import (
     divided,
     group_count,
@@ -57,13 +56,6 @@ class Integer(Codec):
     @classmethod
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return codes.float().sub_(2 ** (bits - 1) if zeros is None else zeros)
-
-    @property
-    def byte_types(self) -> tuple[torch.dtype, ...]:
-        """Scaling sums every 32 columns would cost the whole gain. An int8 code less its zero point needs 9 bits."""
-        if self.record_span == 32 or (self.bits == 8 and self.has_zeros):
-            return ()
-        return (E4M3, torch.int8) if self.bits == 4 else (torch.int8,)
 
     def cpp_type(self, scale_type: str) -> str:
         return f"dq::Integer<{self.bits}, {scale_type}, {str(self.has_zeros).lower()}, {self.record_span}>"
