@@ -36,6 +36,7 @@ def test_warm_up_and_a_first_call_each_cover_all_later_calls(family, index, on_g
     gpu = on_gpu(index)
     monkeypatch.setenv("DQGEMM_COMPILE_AHEAD", "1")
     monkeypatch.setattr(warmup, "load_all", lambda kernels, index, progress: warmed.update(kernels))
+    monkeypatch.setattr(warmup, "_load_mask_kernels", lambda index: None)  # it needs a real GPU
     monkeypatch.setattr(parallel._background, "add", lambda jobs: ahead.update(kernel for kernel, _ in jobs))
     dqgemm.warm_up(model)
     with torch.no_grad():
