@@ -36,6 +36,9 @@ def weight(one_rank, key, config):
 @pytest.mark.parametrize("folder", FOLDERS or [None], ids=lambda folder: getattr(folder, "name", "none"))
 def test_weights_are_exact_and_logits_match(folder, ranks, tmp_path):
     assert folder, f"{ROOT} holds no checkpoints"
+    config = read_json(folder / "config.json")
+    if config["model_type"] == "gpt_oss" and config["num_key_value_heads"] < ranks.count:
+        pytest.skip("vLLM's gpt-oss needs a KV head for each rank")
     expected = load_file(folder / "expected.safetensors")
     input_ids, exact_logits = expected.pop("input_ids"), expected.pop("logits").flatten(0, 1)
     # vLLM reads every safetensors file in a folder.
@@ -47,4 +50,4 @@ def test_weights_are_exact_and_logits_match(folder, ranks, tmp_path):
         assert distance < 2 * ROUNDING[dtype]
         assert all(len(layers) >= 2 for layers in ranks.call("layers"))
         for key, exact in expected.items() if ranks.count == 1 else ():
-            assert torch.equal(weight(ranks, key, read_json(direct / "config.json")).to(exact.dtype), exact), key
+            assert torch.equal(weight(ranks, key, config).to(exact.dtype), exact), key
