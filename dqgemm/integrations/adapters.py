@@ -37,7 +37,7 @@ def register(tuner_class: Any, model_class: Any, config_class: Any) -> None:
         targets, replaced = _packed_targets(model, config), _replaced_layers(model, config)
         # A config may name more than its saved adapter holds, as it does if it was trained on a quantized model.
         if (targets or replaced) and (saved := _saved_names(config)) is not None:
-            targets = [name for name in targets if any(f".{_owner(model, name)}." in key for key in saved)]
+            targets = _held_targets(model, targets, saved)
             replaced = [name for name in replaced if not any(key.endswith(f".{name}.words") for key in saved)]
         if targets := targets + [name for name in replaced if not _can_dequantize(model, name)]:
             del tuner.peft_config[adapter_name]  # the model shares this dict if it has other adapters
@@ -71,10 +71,11 @@ def _saved_names(config: Any) -> list[str] | None:
     return None
 
 
-def _owner(model: nn.Module, target: str) -> str:
-    """The last part of the name of a target's module. Earlier parts differ between versions of transformers."""
-    is_module = target in dict(model.named_modules())
-    return target.split(".")[-1 if is_module else -2]
+def _held_targets(model: nn.Module, targets: list[str], saved: list[str]) -> list[str]:
+    """Only the last part of a module's name is compared. Earlier parts differ between versions of transformers."""
+    modules = dict(model.named_modules())
+    owners = {name: name.split(".")[-1 if name in modules else -2] for name in targets}
+    return [name for name in targets if any(f".{owners[name]}." in key for key in saved)]
 
 
 def _replaced_layers(model: nn.Module, config: Any) -> list[str]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, slice_columns
 from dqgemm.quant.groups import group_count
+from dqgemm.runtime import ceil_div
 
 SMALLEST_GROUP = 32
 
@@ -29,7 +30,7 @@ def pack_columns(weight: QuantizedWeight, start: int, stop: int) -> PackedWeight
 def share_of(size: int, rank: int, ranks: int) -> slice:
     """Nearly equal shares of the experts' hidden columns. Each starts where a group can, to need no gather."""
     unit = SMALLEST_GROUP if size >= ranks * SMALLEST_GROUP else 1
-    units = -(-size // unit)
+    units = ceil_div(size, unit)
     return slice(rank * units // ranks * unit, min((rank + 1) * units // ranks * unit, size))
 
 
