@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from dqgemm.convert.blocks import Call, block_of, record_calls
+from dqgemm.convert.progress import progress_bar
 from dqgemm.convert.samples import Calibration, calibration_batches
 from dqgemm.nn.linear import float_weight
 from dqgemm.quant import PackedWeight, dequantize, prepack, to_device
@@ -45,8 +45,8 @@ def calibrate(
     packed = {}
     with _evaluating(model):
         batches = calibration_batches(model, calibration, columns, progress)
-        calls = record_calls(model, members, tqdm(batches, desc="Reading text", unit="batch", disable=not progress))
-        for block in tqdm(list(calls), desc="Calibrating", unit="block", disable=not progress):
+        calls = record_calls(model, members, progress_bar(batches, desc="Reading text", unit="batch", show=progress))
+        for block in progress_bar(list(calls), desc="Calibrating", unit="block", show=progress):
             weights = {}
             for name, hessian, tokens in _hessians(
                 block, calls[block], {name: layers[name] for name in members[block]}

@@ -4,12 +4,12 @@ import warnings
 from typing import Any, TypeVar
 
 from torch import nn
-from tqdm.auto import tqdm
 
 from dqgemm.convert.calibrate import calibrate, check_can_calibrate
 from dqgemm.convert.float_share import report_float_share
 from dqgemm.convert.fused_experts import experts_form, is_fused_experts, quantized_experts, replace_experts
 from dqgemm.convert.model_classes import mark_as_quantized
+from dqgemm.convert.progress import progress_bar
 from dqgemm.convert.samples import Calibration
 from dqgemm.convert.selection import Skip, accept_packed_routers, choose_layers, float_weights
 from dqgemm.nn.experts import QuantExperts
@@ -44,7 +44,7 @@ def quantize_model(
             Layers whose weight is tied to another module's are always left.
         calibration: token ids ([samples, length], or a sequence of 1-D tensors) for which to minimize each linear
             layer's error, or "self" for text that the model writes. Without it, weights are rounded to nearest.
-        progress: show a progress bar.
+        progress: show progress bars, in a terminal or a notebook, unless transformers' are switched off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, but is a {type(model).__name__}: dqgemm.from_pretrained loads one")
@@ -68,7 +68,7 @@ def quantize_model(
         calibrated = calibrate(model, linears, calibration, bits, group_size, symmetric, progress)
     # Only names are held here, so each float weight is freed as soon as its layer is replaced.
     target = f"int{bits}" if weight_type == "int" else weight_type
-    for names in tqdm(layers, desc=f"Quantizing to {target}", unit="layer", disable=not progress):
+    for names in progress_bar(layers, desc=f"Quantizing to {target}", unit="layer", show=progress):
         layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), scheme)
         for name in names:
             if isinstance(layer, QuantExperts):

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+
+from dqgemm.convert.progress import progress_bar
 
 Calibration = Tensor | Sequence[Tensor] | Literal["self"]
 
@@ -119,7 +120,7 @@ def _own_text(model: Any, length: int, columns: int, progress: bool) -> list[Ten
         "disable_compile": True,
     }
     samples: list[Tensor] = []
-    bar = tqdm(total=starts.numel() * (length - 1), desc="Writing text", unit="token", disable=not progress)
+    bar = progress_bar(total=starts.numel() * (length - 1), desc="Writing text", unit="token", show=progress)
     with bar, _plain_generation(model):
         for start in starts.to(device):
             text = model.generate(start, attention_mask=torch.ones_like(start), logits_processor=[draw], **options)

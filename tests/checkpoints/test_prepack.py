@@ -60,6 +60,16 @@ def raising(error):
     return function
 
 
+@pytest.mark.parametrize("is_on", [True, False])
+def test_bars_show_in_a_terminal_unless_transformers_are_off(is_on, source, out, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(w.transformers.utils.logging, "_tqdm_active", is_on)
+    assert prepack(source, out) == 0
+    dqgemm.from_pretrained(source, calibration=w.IDS)
+    shown = capsys.readouterr().err
+    assert [bar in shown for bar in ("Prepacking: 100%", "Calibrating", "Quantizing to int4")] == [is_on] * 3
+
+
 def test_it_writes_what_loading_would_give_and_reports_the_worst_layers(source, out, capsys, monkeypatch):
     worst = "model.layers.1.mlp.up_proj"
     w.edit_tensors(source, lambda tensors: tensors[f"{worst}.weight"][:, ::32].mul_(30))
@@ -80,7 +90,7 @@ def test_it_writes_what_loading_would_give_and_reports_the_worst_layers(source, 
     original = load_file(source / "model.safetensors")[f"{worst}.weight"]
     error = (direct.get_submodule(worst).dequantize() - original).norm() / original.norm()
     assert report.splitlines()[2].split() == [f"{error:.2%}", worst]
-    assert "14 quantized layers" in report and "MB ->" in report and "Prepacking: 100%" in progress
+    assert "14 quantized layers" in report and "MB ->" in report and "Prepacking" not in progress
 
 
 @pytest.mark.parametrize("weight_type", ["fp8", "mxfp4", "nvfp4"])

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from dqgemm.checkpoints.carry import carry_over
 from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.replacing import check_sub_folders
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
+from dqgemm.convert.progress import progress_bar
 from dqgemm.integrations.quantizer import DqgemmConfig
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.pretrained import calibrated
@@ -62,7 +62,7 @@ def prepack_checkpoint(
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         sizes = [sum(source.checkpoint.tensors[key].nbytes for key in step.keys) for step in plan.steps]
-        with tqdm(desc="Prepacking", total=sum(sizes), unit="B", unit_scale=True) as bar:
+        with progress_bar(desc="Prepacking", total=sum(sizes), unit="B", unit_scale=True) as bar:
             for step, size in zip(plan.steps, sizes, strict=True):
                 yield from ((name, tensor.cpu()) for name, tensor in step.run(device).items())
                 bar.update(size)
