@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dqgemm.cli.options import add_model_options, parse_device, parse_positive, require_transformers
+from dqgemm.cli.options import add_model_options, config_from, parse_device, parse_positive, require_transformers
 from dqgemm.convert.model_classes import packed_parameter_count
 from dqgemm.decoder import Decoder
 from dqgemm.decoder.sampling import check_settings
@@ -61,11 +61,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
-    from dqgemm.integrations.quantizer import requested_config
     from dqgemm.integrations.transformers.pretrained import load_model
     from dqgemm.integrations.transformers.source import Source
 
-    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type)
+    config = config_from(args)
     try:
         source = Source(args.model, args.trust_remote_code, args.allow_pickle, revision=args.revision)
         tokenizer = source.tokenizer()

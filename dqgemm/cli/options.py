@@ -20,6 +20,7 @@ def add_model_options(add: Callable[..., Any]) -> None:
         help="weights that share a scale: a multiple of 32, or -1 for a whole row (default: 128; fixed for FP4)",
     )
     add("--symmetric", action="store_true", default=None, help="store no zero points")
+    add_layer_options(add)
     add(
         "--calibration",
         metavar="FILE|self",
@@ -28,6 +29,42 @@ def add_model_options(add: Callable[..., Any]) -> None:
     add("--revision", help="a Hub model's branch, tag or commit")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
     add("--allow-pickle", action="store_true", help="read pytorch_model.bin if there are no safetensors files")
+
+
+def add_layer_options(add: Callable[..., Any]) -> None:
+    add(
+        "--skip",
+        type=parse_patterns,
+        action="extend",
+        metavar="PATTERN,...",
+        help="layers to leave in float, such as lm_head,layers.0; replaces the default of output layers and routers",
+    )
+    add(
+        "--layer-bits",
+        type=parse_layer_bits,
+        action="extend",
+        metavar="PATTERN=BITS,...",
+        help="other bits for some layers, such as down_proj=8",
+    )
+
+
+def config_from(args: argparse.Namespace) -> Any:
+    """The `DqgemmConfig` that the options of `add_model_options` ask for."""
+    from dqgemm.integrations.quantizer import requested_config
+
+    layer_bits = args.layer_bits and dict(args.layer_bits)
+    return requested_config(args.bits, args.group_size, args.symmetric, args.weight_type, args.skip, layer_bits)
+
+
+def parse_patterns(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def parse_layer_bits(text: str) -> list[tuple[str, int]]:
+    pairs = [item.partition("=") for item in parse_patterns(text)]
+    if not pairs or not all(pattern and bits in ("4", "8") for pattern, _, bits in pairs):
+        raise argparse.ArgumentTypeError(f"must be a pattern and 4 or 8 bits, such as down_proj=8, not {text!r}")
+    return [(pattern, int(bits)) for pattern, _, bits in pairs]
 
 
 def parse_device(text: str) -> torch.device:

@@ -13,7 +13,7 @@ import torch
 from dqgemm import _C
 from dqgemm.attention.cuda import variants as attention_variants
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
-from dqgemm.cli.options import parse_any_group_size, parse_positive, require_transformers
+from dqgemm.cli.options import add_layer_options, parse_any_group_size, parse_positive, require_transformers
 from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.decoder.network import Network
 from dqgemm.decoder.support import check_model
@@ -41,6 +41,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--bits", nargs="+", type=int, choices=(4, 8), help="default: 4")
     add("--group-size", nargs="+", type=parse_any_group_size, help="-1 is per channel (default: 128)")
     add("--symmetric", nargs="?", choices=SYMMETRIES, const="yes", help="default: no, with zero points")
+    add_layer_options(add)
     add("--head-size", nargs="+", type=parse_head_size, help="also attention and Decoder, for these heads")
     add("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="of its keys and values (default: 16)")
     add("--revision", help="a Hub model's branch, tag or commit")
@@ -68,6 +69,8 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
     """For any model with one of the formats and head sizes that the options list."""
     if arguments.kv_bits != [16] and not arguments.head_size:
         raise ValueError("--kv-bits needs MODEL or --head-size")
+    if arguments.skip is not None or arguments.layer_bits:
+        raise ValueError("--skip and --layer-bits need MODEL")
     names = arguments.dtype or list(DTYPES)
     dtypes = [DTYPES[name] for name in names]
     # GPTQ and AWQ checkpoints have float16 scales, whatever dtype they run in.
@@ -113,7 +116,9 @@ def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:
     from dqgemm.integrations.transformers.source import Source
     from dqgemm.integrations.transformers.stand_in import stand_in
 
-    config = requested_config(*(values and values[0] for values in scheme))
+    bits, group_size, symmetric, weight_type = (values and values[0] for values in scheme)
+    layer_bits = arguments.layer_bits and dict(arguments.layer_bits)
+    config = requested_config(bits, group_size, symmetric, weight_type, arguments.skip, layer_bits)
     source = Source(arguments.model, arguments.trust_remote_code, arguments.allow_pickle, revision=arguments.revision)
     on_gpu = source.dtype if source.dtype in DTYPES.values() else torch.bfloat16  # as from_pretrained chooses
     for dtype in [DTYPES[name] for name in arguments.dtype or ()] or [on_gpu]:

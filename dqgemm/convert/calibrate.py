@@ -24,11 +24,8 @@ def check_can_calibrate(weight_type: str) -> None:
 
 def calibrate(
     model: nn.Module,
-    names: list[str],
+    schemes: dict[str, dict[str, Any]],
     calibration: Calibration,
-    bits: int,
-    group_size: int,
-    symmetric: bool,
     progress: bool,
 ) -> dict[str, PackedWeight]:
     """Packed weights, on the CPU, for those of the named layers that the data reaches. The model stays as it is.
@@ -36,6 +33,7 @@ def calibrate(
     Each block is fitted to the output of the quantized blocks before it.
     """
     members: defaultdict[nn.Module, dict[str, str]] = defaultdict(dict)  # layers' names, in the model and in the block
+    names = list(schemes)
     for name in names:
         block_name = block_of(model, name)
         members[model.get_submodule(block_name)][name] = f"{name}.weight".removeprefix(f"{block_name}.")
@@ -52,6 +50,7 @@ def calibrate(
                 block, calls[block], {name: layers[name] for name in members[block]}
             ):
                 weight = float_weight(layers[name])
+                bits, group_size, symmetric, _ = schemes[name].values()
                 try:
                     quantized = quantize_with_feedback(weight, hessian, tokens, bits, group_size, symmetric)
                 except ValueError as error:

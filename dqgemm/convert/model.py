@@ -11,7 +11,16 @@ from dqgemm.convert.fused_experts import experts_form, is_fused_experts, quantiz
 from dqgemm.convert.model_classes import mark_as_quantized
 from dqgemm.convert.progress import progress_bar
 from dqgemm.convert.samples import Calibration
-from dqgemm.convert.selection import Skip, accept_packed_routers, choose_layers, float_weights
+from dqgemm.convert.selection import (
+    LayerBits,
+    Skip,
+    accept_packed_routers,
+    bits_of,
+    check_layer_bits_match,
+    checked_layer_bits,
+    choose_layers,
+    float_weights,
+)
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.quant import PackedWeight, to_device
@@ -29,6 +38,7 @@ def quantize_model(
     symmetric: bool = False,
     weight_type: str = "int",
     skip: Skip | None = None,
+    layer_bits: LayerBits | None = None,
     calibration: Calibration | None = None,
     progress: bool = False,
 ) -> Model:
@@ -42,6 +52,7 @@ def quantize_model(
             patterns, each of which must match whole parts of some module's dotted name ("lm_head", "layers.0",
             "*_proj"), or a function of (name, layer).
             Layers whose weight is tied to another module's are always left.
+        layer_bits: other bits for the layers that match a pattern, such as {"down_proj": 8}.
         calibration: token ids ([samples, length], or a sequence of 1-D tensors) for which to minimize each linear
             layer's error, or "self" for text that the model writes. Without it, weights are rounded to nearest.
         progress: show progress bars, in a terminal or a notebook, unless transformers' are switched off.
@@ -56,7 +67,10 @@ def quantize_model(
     scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "weight_type": weight_type}
     if calibration is not None:
         check_can_calibrate(weight_type)
+    layer_bits = checked_layer_bits(layer_bits, group_size, weight_type)
     layers, reasons = choose_layers(model, skip)
+    check_layer_bits_match(layer_bits, [name for names in layers for name in names])
+    schemes = {names[0]: scheme | {"bits": bits_of(names, layer_bits, bits)} for names in layers}
     if not layers:
         warnings.warn("Nothing was quantized: every linear layer is skipped, tied or quantized already", stacklevel=2)
         return model
@@ -64,12 +78,12 @@ def quantize_model(
         _check_weights(name, model.get_submodule(name))
     calibrated: dict[str, PackedWeight] = {}
     if calibration is not None:
-        linears = [name for name, *_ in layers if linear_class(model.get_submodule(name))]
-        calibrated = calibrate(model, linears, calibration, bits, group_size, symmetric, progress)
+        linears = {name: schemes[name] for name in schemes if linear_class(model.get_submodule(name))}
+        calibrated = calibrate(model, linears, calibration, progress)
     # Only names are held here, so each float weight is freed as soon as its layer is replaced.
     target = f"int{bits}" if weight_type == "int" else weight_type
     for names in progress_bar(layers, desc=f"Quantizing to {target}", unit="layer", show=progress):
-        layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), scheme)
+        layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), schemes[names[0]])
         for name in names:
             if isinstance(layer, QuantExperts):
                 replace_experts(model, name, layer)
@@ -77,7 +91,7 @@ def quantize_model(
                 model.set_submodule(name, layer)
     accept_packed_routers(model)
     report_float_share(model, reasons)
-    mark_as_quantized(model, scheme)
+    mark_as_quantized(model, scheme | ({"layer_bits": layer_bits} if layer_bits else {}))
     return model
 
 

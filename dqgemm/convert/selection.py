@@ -1,8 +1,8 @@
-"""Which of a model's layers are quantized, and why the others are not."""
+"""Which of a model's layers are quantized, to how many bits, and why the others are not."""
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from dqgemm.convert.earlier_states import accept_packed_state
 from dqgemm.convert.fused_experts import can_replace_experts, experts_form, is_fused_experts
 from dqgemm.nn.linear import float_weight, linear_class
+from dqgemm.quant.formats import check_scheme
 
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool]
+LayerBits = Mapping[str, int]
 
 OUTPUT_LAYERS = ("lm_head", "embed_out", "classifier", "score", "qa_outputs")
 ROUTERS = ("gate", "router", "router_gate", "shared_expert_gate")
@@ -68,6 +70,33 @@ def _skip_rule(model: nn.Module, skip: Skip | None) -> Callable[[str, nn.Module]
             "A pattern matches whole parts of a dotted name, as 'layers.0' and '*_proj' do"
         )
     return lambda name, _: _matches(name, patterns)
+
+
+def checked_layer_bits(layer_bits: LayerBits | None, group_size: int, weight_type: str) -> dict[str, int]:
+    if layer_bits is None:
+        return {}
+    if not isinstance(layer_bits, Mapping) or not all(isinstance(pattern, str) for pattern in layer_bits):
+        raise TypeError(f"layer_bits must map patterns to bits, as {{'down_proj': 8}} does, not {layer_bits!r:.80}")
+    for pattern, bits in layer_bits.items():
+        try:
+            check_scheme(bits, group_size, weight_type=weight_type)
+        except ValueError as error:
+            raise ValueError(f"layer_bits for {pattern!r}: {error}") from None
+    return dict(layer_bits)
+
+
+def check_layer_bits_match(layer_bits: LayerBits, chosen: list[str]) -> None:
+    if unmatched := [pattern for pattern in layer_bits if not any(_matches(name, [pattern]) for name in chosen)]:
+        raise ValueError(
+            f"layer_bits has patterns that match no layer to be quantized: {unmatched}. A pattern matches whole parts "
+            "of a dotted name, as 'layers.0' and '*_proj' do, and skip decides which layers stay in float"
+        )
+
+
+def bits_of(names: list[str], layer_bits: LayerBits, default: int) -> int:
+    """For the layer with these names. The most bits win, because config.json does not keep the patterns' order."""
+    matching = [bits for pattern, bits in layer_bits.items() if any(_matches(name, [pattern]) for name in names)]
+    return max(matching, default=default)
 
 
 def is_output_or_router(name: str) -> bool:

@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
 from dqgemm.checkpoints.native import NativeReader, check_version
+from dqgemm.convert.selection import LayerBits, checked_layer_bits
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.steps import Recipe, Step
 from dqgemm.quant.formats import resolve_scheme
@@ -30,7 +31,9 @@ class DqgemmConfig(QuantizationConfigMixin):
     """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`."""
 
     given: dict[str, Any]  # set only by `requested_config`
-    weight_type = "int"  # for pickles that lack it
+    # For pickles that lack them.
+    weight_type = "int"
+    layer_bits: dict[str, int] | None = None
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class DqgemmConfig(QuantizationConfigMixin):
         skip: str | Iterable[str] | None = None,
         *,
         weight_type: str = "int",
+        layer_bits: LayerBits | None = None,
     ) -> None:
         bits, group_size = resolve_scheme(bits, group_size, weight_type)
         if callable(skip):
@@ -47,6 +51,7 @@ class DqgemmConfig(QuantizationConfigMixin):
         self.quant_method, self.format_version = METHOD, FORMAT_VERSION
         self.bits, self.group_size, self.symmetric, self.weight_type = bits, group_size, symmetric, weight_type
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
+        self.layer_bits = checked_layer_bits(layer_bits, group_size, weight_type) or None
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -61,9 +66,8 @@ class DqgemmConfig(QuantizationConfigMixin):
         return {key: value for key, value in super().to_dict().items() if key != "given"}
 
     def recipe(self) -> Recipe:
-        return Recipe(
-            self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, getattr(self, "given", {})
-        )
+        options = self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, self.layer_bits or {}
+        return Recipe(*options, getattr(self, "given", {}))
 
     @classmethod
     def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
@@ -77,11 +81,17 @@ class DqgemmConfig(QuantizationConfigMixin):
 
 
 def requested_config(
-    bits: int | None, group_size: int | None, symmetric: bool | None, weight_type: str | None = None
+    bits: int | None,
+    group_size: int | None,
+    symmetric: bool | None,
+    weight_type: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    layer_bits: LayerBits | None = None,
 ) -> DqgemmConfig:
     """None stands for an option that was not given. A quantized checkpoint must agree with the others."""
     options = {"weight_type": weight_type, "bits": bits, "group_size": group_size, "symmetric": symmetric}
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    choices = {"skip": skip, "layer_bits": layer_bits}
+    given: dict[str, Any] = {name: value for name, value in (options | choices).items() if value is not None}
     config = DqgemmConfig(**given)
     config.given = given
     return config

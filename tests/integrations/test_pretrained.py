@@ -278,9 +278,54 @@ def test_a_path_that_is_no_folder(folder):
         dqgemm.from_pretrained(folder, subfolder="other")
 
 
-def test_skip_is_refused_with_advice(folder):
-    with pytest.raises(TypeError, match=r"DqgemmConfig\(skip="):
-        dqgemm.from_pretrained(folder, skip="lm_head")
+@pytest.mark.parametrize(("kind", "wide"), [("qwen2", "down_proj"), ("mixtral", "experts")])
+def test_skip_and_layer_bits_give_one_model_by_every_route(kind, wide, tmp_path):
+    folder, out = float_checkpoint(tmp_path / "float", kind), tmp_path / "out"
+    options = {"skip": ["lm_head", "0.self_attn"], "layer_bits": {f"1.*.{wide}": 8, "o_proj": 8, "self_attn": 4}}
+    twin = dqgemm.quantize_model(AutoModelForCausalLM.from_pretrained(folder), **options)
+    bits = {name: layer.bits for name, layer in quantized_layers(twin).items()}
+    assert {name for name in bits if bits[name] == 8} == {
+        f"model.layers.1.{name}" for name in ("self_attn.o_proj", f"mlp.{wide}")
+    }
+    assert set(bits.values()) == {4, 8} and not any(".0.self_attn" in name for name in bits)
+
+    flags = f"--skip lm_head,0.self_attn --layer-bits 1.*.{wide}=8,o_proj=8 --layer-bits self_attn=4"
+    assert main(["prepack", str(folder), str(out), *flags.split()]) == 0
+    assert w.read_json(out / "config.json")["quantization_config"].items() >= options.items()
+    config = pickle.loads(pickle.dumps(dqgemm.DqgemmConfig(**options)))
+    assert_same_model(AutoModelForCausalLM.from_pretrained(folder, quantization_config=config), twin)
+    for model in (twin, dqgemm.from_pretrained(folder, **options), dqgemm.from_pretrained(out)):
+        model.save_pretrained(tmp_path / "saved")
+        assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), twin)
+    calibrated = dqgemm.from_pretrained(folder, **options, calibration=IDS)
+    assert {name: layer.bits for name, layer in quantized_layers(calibrated).items()} == bits
+    for name, value in options.items():
+        with pytest.raises(ValueError, match=f"quantized already.*omit {name}"):
+            dqgemm.from_pretrained(out, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"skip": "layer.0"}, ValueError, "match no module"),
+        ({"layer_bits": {"lm_head": 8}}, ValueError, r"no layer to be quantized: \['lm_head'\]"),
+        ({"layer_bits": {"mlp": 16}}, ValueError, "layer_bits for 'mlp': bits must be 4 or 8"),
+        ({"layer_bits": {"mlp": 8}, "weight_type": "nvfp4"}, ValueError, "bits must be 4 for nvfp4"),
+        ({"layer_bits": ["mlp"]}, TypeError, "must map patterns to bits"),
+    ],
+)
+def test_bad_patterns_are_refused(options, error, message, folder):
+    with pytest.raises(error, match=message):
+        dqgemm.from_pretrained(folder, **options)
+    with pytest.raises(error, match=message):
+        dqgemm.quantize_model(AutoModelForCausalLM.from_pretrained(folder), **options)
+
+
+@pytest.mark.parametrize("value", ["mlp", "mlp=3", "=8", ""])
+def test_bad_layer_bits_on_the_command_line(value, capsys):
+    with pytest.raises(SystemExit):
+        main(["prepack", "source", "out", "--layer-bits", value])
+    assert "such as down_proj=8" in capsys.readouterr().err
 
 
 def test_calibration(folder, tmp_path):

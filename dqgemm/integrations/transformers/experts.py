@@ -187,7 +187,7 @@ def plan_experts(
             stack.merge(weights, for_packed_experts=not stays_float)
     if stays_float:
         return []
-    schemes = [scheme or recipe.scheme for scheme in (*first, *second)]
+    schemes = [scheme or recipe.scheme_of(name) for scheme in (*first, *second)]
     with blame(where):
         options = form.options | placeholder_options(schemes[0], module.down_proj.dtype)
         experts, down = QuantExperts(*form[:3], bias=form.has_bias, **options), schemes[1]

@@ -15,7 +15,14 @@ from dqgemm.checkpoints.errors import MissingWeights
 from dqgemm.checkpoints.reader import ForeignReader
 from dqgemm.convert.float_share import report_float_share
 from dqgemm.convert.fused_experts import can_replace_experts, experts_form, is_fused_experts
-from dqgemm.convert.selection import CUSTOMIZED, TIED, accept_packed_routers, choose_layers, is_customized
+from dqgemm.convert.selection import (
+    CUSTOMIZED,
+    TIED,
+    accept_packed_routers,
+    check_layer_bits_match,
+    choose_layers,
+    is_customized,
+)
 from dqgemm.integrations.modules import ScaledActivation
 from dqgemm.integrations.transformers.experts import plan_experts
 from dqgemm.integrations.transformers.names import by_model_name
@@ -82,7 +89,7 @@ class LoadingPlan:
             scheme, pack = weight.scheme((rows, columns)), partial(weight.load, (rows, columns))
         elif isinstance(weight, Plain) and name in self._chosen:
             check_plain(weight, module.weight.shape)
-            scheme, pack = self._recipe.scheme, partial(_quantized, self._recipe, name, module, weight)
+            scheme, pack = self._recipe.scheme_of(name), partial(_quantized, self._recipe, name, module, weight)
         else:
             return
         with blame(weight.where):
@@ -164,7 +171,9 @@ def _layers_to_quantize(model: Any, recipe: Recipe) -> tuple[set[str], dict[str,
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     layers, reasons = choose_layers(model, recipe.skip)
     reasons |= {name: TIED for name, *aliases in layers if aliases or f"{name}.weight" in tied}
-    return {name for name, *_ in layers if name not in reasons}, reasons
+    chosen = [name for name, *_ in layers if name not in reasons]
+    check_layer_bits_match(recipe.layer_bits, chosen)
+    return set(chosen), reasons
 
 
 def _reasons_in_a_quantized_checkpoint(model: nn.Module) -> dict[str, str]:

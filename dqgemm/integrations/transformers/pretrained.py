@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from dqgemm.convert import quantize_model
 from dqgemm.convert.calibrate import check_can_calibrate
 from dqgemm.convert.samples import Calibration
+from dqgemm.convert.selection import LayerBits
 from dqgemm.integrations.calibration import calibration_tokens
 from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
 from dqgemm.integrations.transformers.source import Source
@@ -25,6 +27,8 @@ def from_pretrained(
     group_size: int | None = None,
     symmetric: bool | None = None,
     weight_type: str | None = None,
+    skip: str | Iterable[str] | None = None,
+    layer_bits: LayerBits | None = None,
     calibration: Any = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -38,6 +42,7 @@ def from_pretrained(
     Args:
         bits, group_size, symmetric, weight_type: for a float checkpoint; 4, 128, False and "int" by default. A
             quantized one keeps its own codes and scales, and must agree with the options that are given.
+        skip, layer_bits: for a float checkpoint: patterns, as in `quantize_model`.
         calibration: for a float checkpoint: a text file's path, a list of strings, token ids or "self". The float
             model is then held on `device` until it is quantized.
         device: the CPU by default.
@@ -47,11 +52,9 @@ def from_pretrained(
         options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
             the model's config.
     """
-    config = requested_config(bits, group_size, symmetric, weight_type)
+    config = requested_config(bits, group_size, symmetric, weight_type, skip, layer_bits)
     if device is not None and "device_map" in options:
         raise ValueError("pass device or device_map, not both")
-    if "skip" in options:
-        raise TypeError("dqgemm.from_pretrained does not take skip: give transformers' a DqgemmConfig(skip=...)")
     if unsupported := [key for key in options if key in _REFUSED]:
         raise TypeError(f"dqgemm.from_pretrained does not take {unsupported[0]}")
     older_spelling = options.pop("torch_dtype", None)
@@ -96,7 +99,8 @@ def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: A
     model = _load(source, DqgemmConfig(skip="*"), device, dtype, **options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):  # quantize_model would leave them all in float
         raise ValueError("calibration needs the float model on one device: pass device instead of this device_map")
-    quantize_model(model, config.bits, config.group_size, symmetric=config.symmetric, calibration=tokens, progress=True)
+    choices = {name: getattr(config, name) for name in ("symmetric", "weight_type", "skip", "layer_bits")}
+    quantize_model(model, config.bits, config.group_size, **choices, calibration=tokens, progress=True)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dqgemm.checkpoints import CheckpointError, Plain, Quantized, blame
 from dqgemm.checkpoints.reader import Scheme
-from dqgemm.convert.selection import Skip
+from dqgemm.convert.selection import LayerBits, Skip, bits_of
 from dqgemm.nn.markers import with_markers
 from dqgemm.quant import PackedWeight, prepack, quantize
 from dqgemm.quant.formats import codec_class
@@ -36,6 +36,7 @@ class Recipe:
     symmetric: bool = False
     skip: Skip | None = None
     weight_type: str = "int"
+    layer_bits: LayerBits = field(default_factory=dict)
     given: dict[str, Any] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
     calibrated: dict[str, PackedWeight] = field(default_factory=dict)  # the layers that are done already
     observe: Callable[[str, Tensor, PackedWeight], None] | None = None  # sees each float matrix and what it became
@@ -44,10 +45,14 @@ class Recipe:
     def scheme(self) -> Scheme:
         return Scheme(self.bits, self.group_size, weight_type=self.weight_type)
 
+    def scheme_of(self, layer: str) -> Scheme:
+        return self.scheme._replace(bits=bits_of([layer], self.layer_bits, self.bits))
+
     def pack(self, layer: str, source: Plain, matrix: Tensor) -> PackedWeight:
+        bits = self.scheme_of(layer).bits
         with blame(source.where):
             packed = self.calibrated.pop(layer, None) or prepack(
-                quantize(matrix, self.bits, self.group_size, self.symmetric, weight_type=self.weight_type)
+                quantize(matrix, bits, self.group_size, self.symmetric, weight_type=self.weight_type)
             )
         if self.observe:
             self.observe(layer, matrix, packed)
@@ -58,6 +63,8 @@ def check_given_options(given: dict[str, Any], steps: Sequence[Step]) -> None:
     """Quantized weights are never requantized, so an option that none of them has would be ignored."""
     examples = {step.scheme: step for step in steps if step.scheme}
     for option, value in given.items():
+        if option in ("skip", "layer_bits"):
+            raise ValueError(f"it is quantized already, and its layers stay as they are: omit {option}")
         # Only a weight's zero points tell whether it is symmetric, so one weight of each scheme is read.
         stored = {
             _is_symmetric(step) if option == "symmetric" else getattr(scheme, option)
