@@ -1,5 +1,6 @@
 """The GEMM as registered operators, for tracers and autograd. Arguments arrive checked."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,12 +15,18 @@ from dqgemm.quant.header import decode_format, unflatten_weight
 from dqgemm.runtime.tracing import needs_operator, refuse_forward_mode
 
 
-@torch.library.custom_op("dqgemm::dequantize", mutates_args=())
-def dequantize_op(format: list[int], weight: list[Tensor], dtype: torch.dtype) -> Tensor:
-    packed = unflatten_weight(format, weight)
+def dense_weight(packed: quant.PackedWeight, dtype: torch.dtype) -> Tensor:
+    """[out_features, in_features]. No tracer sees this: `dequantize_op` is for those."""
     if packed.words.is_cuda and dtype in (torch.float16, torch.bfloat16):
         return cuda.dequantize(packed, dtype).contiguous()
     return quant.dequantize(packed).to(dtype).contiguous()
+
+
+def _dequantize(format: list[int], weight: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return dense_weight(unflatten_weight(format, weight), dtype)
+
+
+dequantize_op = torch.library.custom_op("dqgemm::dequantize", _dequantize, mutates_args=())
 
 
 @dequantize_op.register_fake
@@ -79,8 +86,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         y = call_linear(x.to(dtype), ctx.format, weight, bias, None, None, ctx.batch_invariant)
         grad_y = activation_gradient(grad_y, y, ctx.activation)
     if needs_x:
-        with without_autocast(grad):
-            grad_x = (grad_y @ dequantize_op(ctx.format, weight, dtype)).to(grad.dtype)
+        dense = (dequantize_op if needs_operator(grad) else _dequantize)(ctx.format, weight, dtype)
+        with without_autocast(grad) if torch._C._is_any_autocast_enabled() else nullcontext():
+            grad_x = (grad_y @ dense).to(grad.dtype)
     if needs_bias:
         grad_bias = grad_y.reshape(-1, grad_y.shape[-1]).sum(0, dtype=torch.float32).to(bias.dtype)
     return grad_x, None, [None] * len(weight), grad_bias, None, grad if needs_residual else None, None
@@ -107,15 +115,13 @@ linear_op.register_vmap(_batched)
 
 
 class LinearFunction(torch.autograd.Function):
-    """The operator's gradient again, for eager mode: this costs far less host time, and torch.func can transform it."""
-
-    generate_vmap_rule = True
-    setup_context = staticmethod(_save)
+    """The operator's gradient again, for eager mode, where this costs far less host time."""
 
     @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        x, _, _, bias, _, residual, _ = inputs
-        return linear_op(*inputs) if needs_operator(x, bias, residual) else _linear(*inputs)
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = TransformableLinear.forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
@@ -123,9 +129,22 @@ class LinearFunction(torch.autograd.Function):
         return grad_x, None, None, *rest
 
 
+class TransformableLinear(torch.autograd.Function):
+    """The same for torch.func, which needs a `setup_context`. With one, PyTorch inspects a signature at every call."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(LinearFunction.backward)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        x, _, _, bias, _, residual, _ = inputs
+        return linear_op(*inputs) if needs_operator(x, bias, residual) else _linear(*inputs)
+
+
 def call_linear(x: Tensor, *inputs: Any) -> Tensor:
     """Run the GEMM so that autograd and any tracer see it."""
     refuse_forward_mode()
-    if not is_dynamo_compiling() and (torch._C._are_functorch_transforms_active() or not needs_operator(x)):
-        return LinearFunction.apply(x, *inputs)
-    return linear_op(x, *inputs)
+    if not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        return TransformableLinear.apply(x, *inputs)
+    return linear_op(x, *inputs) if needs_operator(x) else LinearFunction.apply(x, *inputs)
