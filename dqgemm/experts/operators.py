@@ -1,20 +1,24 @@
 """Runs routed tokens through a mixture's experts, and registers that as an operator for tracers and autograd."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dqgemm.experts import cpu, cuda
+from dqgemm.experts import adapted, backward, cpu, cuda
+from dqgemm.experts.adapted import Update
 from dqgemm.experts.mixture import Mixture
-from dqgemm.gemm.activations import PLAIN_GATE, Gate, activate, activation_gradient
+from dqgemm.gemm.activations import PLAIN_GATE, Gate
 from dqgemm.gemm.autocast import autocast, without_autocast
 from dqgemm.gemm.checks import check_bias, check_input, check_routing
 from dqgemm.quant.header import flatten_weight, unflatten_weight
 from dqgemm.runtime.tracing import needs_operator, refuse_forward_mode
 
 
-def run_experts(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def run_experts(
+    x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
+) -> Tensor:
     """For each token of x, the sum of its experts' outputs, weighted by top_k_weights."""
     if torch._C._is_any_autocast_enabled():
         x = autocast(x)
@@ -22,8 +26,11 @@ def run_experts(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights:
     check_routing(x, top_k_index, top_k_weights)
     if x.dim() != 2:
         rows, index, weights = (torch.atleast_2d(t).flatten(0, -2) for t in (x, top_k_index, top_k_weights))
-        return run_experts(rows, mixture, index, weights).view(x.shape)
+        return run_experts(rows, mixture, index, weights, updates).view(x.shape)
     inputs = [x, top_k_weights, *_checked_biases(mixture, x.device)]
+    if updates and top_k_index.numel():
+        refuse_forward_mode()
+        return adapted.run(x, mixture, top_k_index, top_k_weights, updates)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if needs_grad or needs_operator(*inputs, top_k_index):
         refuse_forward_mode()
@@ -81,39 +88,14 @@ def _experts_op(x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> Tensor
     "dqgemm::experts_backward",
     mutates_args=(),
     schema=f"(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.cudagraph_unsafe,),
 )
 def _backward_op(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """An operator of its own, because a tracer cannot follow a loop over the experts that the data chose."""
-    mixture = _unflatten(*rest)
-    grad_x, grad_weights, grad_first_bias, grad_second_bias = _zero_gradients(grad, x, index, weights, *rest)
-    for expert in index.unique().tolist():
-        if not 0 <= expert < mixture.num_experts:
-            continue
-        tokens, slots = torch.where(index == expert)
-        first, second = mixture.dequantize_expert(expert)
-        first_bias, second_bias = (0 if bias is None else bias[expert] for bias in mixture.biases)
-        inputs, grad_outputs, share = x[tokens].float(), grad[tokens].float(), weights[tokens, slots, None].float()
-        before, after = (share, 1) if mixture.weights_on_input else (1, share)
-
-        y = (inputs * before) @ first.T + first_bias
-        grad_hidden = grad_outputs @ second
-        grad_y = activation_gradient(grad_hidden * after, y, mixture.activation, mixture.gate)
-        grad_inputs = grad_y @ first
-        if mixture.weights_on_input:
-            grad_weights[tokens, slots] = (grad_inputs * inputs).sum(-1)
-        else:
-            hidden = activate(y, mixture.activation, mixture.gate)
-            grad_weights[tokens, slots] = (grad_hidden * hidden).sum(-1) + (grad_outputs * second_bias).sum(-1)
-        grad_x.index_add_(0, tokens, grad_inputs * before)
-        grad_first_bias[expert], grad_second_bias[expert] = grad_y.sum(0), (grad_outputs * after).sum(0)
-    return grad_x, grad_weights, grad_first_bias, grad_second_bias
+    """An operator of its own, so that a compiled graph does not depend on the number of tiles."""
+    return tuple(backward.gradients(grad, x, _unflatten(*rest), index, weights))
 
 
 def _zero_gradients(grad: Tensor, x: Tensor, index: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """In float32: of x, the routing weights and the two biases."""
-    shapes = x.shape, weights.shape, *_unflatten(*rest).bias_shapes
-    return tuple(x.new_zeros(shape, dtype=torch.float32) for shape in shapes)
+    return tuple(backward.zero_gradients(x, _unflatten(*rest), weights))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
