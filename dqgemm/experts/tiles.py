@@ -19,7 +19,8 @@ from dqgemm.quant.shards import padded_rows
 from dqgemm.runtime import ceil_div
 
 DEQUANTIZING_TOKENS = 128  # an estimate of how many tokens take as long to multiply as their matrix takes to dequantize
-BATCH_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 28}  # of the temporaries that exist at one time
+# Of the temporaries that exist at one time. A GPU needs large batches to hide the cost of their launches.
+CPU_BATCH_ELEMENTS, GPU_BATCH_ELEMENTS = 1 << 24, 1 << 28
 
 
 class Tiles(NamedTuple):
@@ -32,7 +33,7 @@ class Tiles(NamedTuple):
     def of(cls, top_k_index: Tensor, num_experts: int) -> "Tiles":
         """A choice that names no expert gets no row."""
         choices, device = top_k_index.flatten().long(), top_k_index.device
-        height, count = tile_shape(*top_k_index.shape, num_experts)
+        height, count = tile_shape(len(top_k_index), top_k_index.size(1), num_experts)
         ordered, order = choices.sort(stable=True)
         bounds = torch.searchsorted(ordered, torch.arange(num_experts + 1, device=device))
         starts, stops = bounds[:-1], bounds[1:]
@@ -56,7 +57,7 @@ def tile_shape(tokens: int, top_k: int, num_experts: int) -> tuple[int, int]:
 
 def batches(tiles: Tensor, tile_elements: int) -> Iterator[slice]:
     """As many tiles at a time as the memory allows, and at least one."""
-    step = max(1, BATCH_ELEMENTS[tiles.device.type] // tile_elements)
+    step = max(1, (GPU_BATCH_ELEMENTS if tiles.is_cuda else CPU_BATCH_ELEMENTS) // tile_elements)
     return (slice(start, start + step) for start in range(0, len(tiles), step))
 
 
@@ -71,6 +72,13 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def expert_matrices(stack: PackedWeight, experts: Tensor, parts: int, rows: int, dtype: torch.dtype) -> Tensor:
     """[len(experts), parts * rows, in_features], from a stack in which each expert has so many matrices of `rows`."""
+    if not (experts.is_cuda or experts.is_meta):  # the CPU dequantizes slowly, and can look for repeats for free
+        distinct, places = experts.unique_consecutive(return_inverse=True)
+        return _dequantized(stack, distinct, parts, rows, dtype)[places]
+    return _dequantized(stack, experts, parts, rows, dtype)
+
+
+def _dequantized(stack: PackedWeight, experts: Tensor, parts: int, rows: int, dtype: torch.dtype) -> Tensor:
     height = parts * padded_rows(rows)
     words, records = (
         tensor.unflatten(0, (stack.format.out_features // height, -1)).index_select(0, experts).flatten(0, 1)
