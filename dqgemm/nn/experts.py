@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dqgemm.experts.adapted import Update
 from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.gemm.activations import PLAIN_GATE, Gate, is_gated
@@ -17,7 +18,30 @@ from dqgemm.quant.formats import codec_class, resolve_scheme
 from dqgemm.quant.shards import padded_rows, stack
 
 
-class QuantExperts(PackedModule):
+class RoutedExperts(nn.Module):
+    """What adapters and `dequantize_model` need of quantized experts, however they are stored."""
+
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
+    activation: str
+    gate: Gate
+    weights_on_input: bool
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    updates: tuple[Update, ...] = ()  # an adapter sets them for the length of a call
+
+    @property
+    def dtype_and_device(self) -> tuple[torch.dtype, torch.device]:
+        """Those that float weights would have."""
+        raise NotImplementedError
+
+    def dequantize_expert(self, index: int) -> tuple[Tensor, Tensor]:
+        """One expert's gate_up, with the gate's rows first, and its down, in float32."""
+        raise NotImplementedError
+
+
+class QuantExperts(PackedModule, RoutedExperts):
     """MLPs, down(activation(gate(x)) * up(x)), of which each token is routed to a few.
 
     The constructor makes experts of zeros, to load a state dict into.
@@ -141,16 +165,23 @@ class QuantExperts(PackedModule):
         biases = self.gate_up_bias, self.down_bias
         return Mixture(*self.packed, self.activation, self.gate, *biases, self.weights_on_input)
 
+    @property
+    def dtype_and_device(self) -> tuple[torch.dtype, torch.device]:
+        return self._weight_dtype, self.get_buffer("down_words").device
+
+    def dequantize_expert(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.mixture.dequantize_expert(index)
+
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """gate_up and down, in float32 and in the shapes that `from_float` takes."""
-        gate_up, down = zip(*map(self.mixture.dequantize_expert, range(self.num_experts)), strict=True)
+        gate_up, down = zip(*map(self.dequantize_expert, range(self.num_experts)), strict=True)
         return torch.stack(gate_up), torch.stack(down)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], [..., k] and [..., k] -> [..., H]. An index that names no expert contributes nothing."""
         if needs_rounding(hidden_states, self._weight_dtype):
             return QuantExperts.forward(self, hidden_states.to(COMPUTE_DTYPE), top_k_index, top_k_weights).float()
-        return run_experts(hidden_states, self.mixture, top_k_index, top_k_weights)
+        return run_experts(hidden_states, self.mixture, top_k_index, top_k_weights, self.updates)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1's pickles lack the gate, the biases and `weights_on_input`."""
