@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dqgemm import _autoregister
 from dqgemm.convert import quantize_model
+from dqgemm.convert.float_model import dequantize_model
 from dqgemm.decoder import Decoder
 from dqgemm.gemm.activations import Gate
 from dqgemm.gemm.linear import linear
@@ -23,6 +24,8 @@ from dqgemm.quant import (
 from dqgemm.warmup import warm_up
 
 if TYPE_CHECKING:
+    from dqgemm.convert.loading import load as load
+    from dqgemm.convert.saving import save as save
     from dqgemm.integrations.quantizer import DqgemmConfig as DqgemmConfig
     from dqgemm.integrations.transformers.pretrained import from_pretrained as from_pretrained
 
@@ -36,6 +39,7 @@ __all__ = [
     "QuantLinear",
     "QuantizedWeight",
     "dequantize",
+    "dequantize_model",
     "join",
     "linear",
     "prepack",
@@ -47,10 +51,12 @@ __all__ = [
     "warm_up",
 ]
 
-# These import transformers, which is optional and slow to import. So `import *` leaves them out.
+# These import transformers or safetensors, which are optional. So `import *` leaves them out.
 _LAZY = {
     "DqgemmConfig": "dqgemm.integrations.quantizer",
     "from_pretrained": "dqgemm.integrations.transformers.pretrained",
+    "load": "dqgemm.convert.loading",
+    "save": "dqgemm.convert.saving",
 }
 
 
