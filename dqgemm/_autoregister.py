@@ -15,7 +15,10 @@ def _join_transformers(_: Any) -> None:
 
 def _join_peft(module: Any) -> None:
     tuner_class = import_module("peft.tuners.tuners_utils").BaseTuner
-    import_module("dqgemm.integrations.adapters").register(tuner_class, module.PeftModel, module.PeftConfig)
+    wrapper_class = import_module("peft.tuners.lora.layer").ParamWrapper
+    import_module("dqgemm.integrations.adapters").register(
+        tuner_class, wrapper_class, module.PeftModel, module.PeftConfig
+    )
 
 
 def _join_diffusers(module: Any) -> None:

@@ -5,12 +5,14 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import dqgemm
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import IDS, assert_same_logits, quantized_checkpoint
 from tests.integrations.mixtures import tiny_mixture
+from tests.integrations.twins import TRAINED_FAMILIES, quantized_with_twin
 from tests.layers import assert_same_state, snapshot
 
 ATTENTION = ["q_proj", "v_proj"]
@@ -22,31 +24,121 @@ def adapted(model, folder, **targets):
     return model
 
 
+def gradients(model):
+    model.zero_grad()
+    model(IDS.to(model.device), labels=IDS.to(model.device)).loss.backward()
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return {name: torch.zeros(p.shape) if p.grad is None else p.grad.cpu() for name, p in trained.items()}
+
+
+def assert_same_training(model, twin):
+    assert_same_logits(model, twin)
+    ours, theirs = gradients(model), gradients(twin)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+    assert all(gradient.any() for name, gradient in ours.items() if "experts" in name)
+
+
 @pytest.mark.parametrize(
     ("kind", "shuffled", "targets"),
     [
-        ("qwen3_moe", False, {"target_modules": ATTENTION, "target_parameters": ["experts.down_proj"]}),
-        ("qwen3_moe", True, {"target_modules": ATTENTION, "target_parameters": ["experts.down_proj"]}),
+        ("qwen3_moe", False, {"target_modules": ATTENTION, "target_parameters": ["1.mlp.experts.down_proj"]}),
         ("qwen3_moe", False, {"target_modules": "all-linear"}),
-        ("qwen3_moe", False, {"target_modules": [*ATTENTION, "gate_proj", "up_proj"]}),
+        ("qwen3_moe", True, {"target_modules": "all-linear"}),
+        ("qwen3_moe", False, {"target_modules": [*ATTENTION, "gate_proj", "up_proj"], "use_rslora": True}),
         ("qwen3_moe", False, {"target_modules": r".*\.(q|down)_proj"}),
         ("qwen3_moe", False, {"target_modules": ATTENTION, "modules_to_save": ["experts"]}),
         ("mixtral", False, {"target_modules": [*ATTENTION, "w2"]}),
-        ("llama", False, {"target_modules": ATTENTION, "target_parameters": ["up_proj.weight"]}),
     ],
 )
-def test_an_adapter_on_packed_parameters_is_refused_before_any_change(tmp_path, kind, shuffled, targets):
-    twin = quantized_checkpoint(tmp_path / "model", kind=kind, scheme=lambda _: {"shuffled": shuffled})
-    adapted(twin, tmp_path / "adapter", **targets)
-    model = dqgemm.from_pretrained(tmp_path / "model")
-    before = snapshot(model)
+def test_an_adapter_on_experts_applies_by_every_route(tmp_path, kind, shuffled, targets):
+    folder, adapter = tmp_path / "model", tmp_path / "adapter"
+    twin = adapted(quantized_checkpoint(folder, kind=kind, scheme=lambda _: {"shuffled": shuffled}), adapter, **targets)
+    model = dqgemm.from_pretrained(folder)
+    loaded, added = copy.deepcopy(model), copy.deepcopy(model)
+    assert_same_training(peft.PeftModel.from_pretrained(copy.deepcopy(model), adapter, is_trainable=True), twin)
+    loaded.load_adapter(str(adapter))
+    assert_same_logits(loaded, twin)
+
+    new = adapted(model, tmp_path / "new", **targets)
+    added.add_adapter(peft.LoraConfig(r=2, **targets))
+    assert new.get_nb_trainable_parameters() == twin.get_nb_trainable_parameters()
+    assert added.num_parameters(only_trainable=True) == twin.get_nb_trainable_parameters()[0]
+    twin = type(model).from_pretrained(tmp_path / "model-twin")
+    assert_same_logits(new, peft.PeftModel.from_pretrained(twin, tmp_path / "new"))
+
+
+@pytest.mark.parametrize("family", TRAINED_FAMILIES)
+def test_every_family_s_experts_train_and_merge(tmp_path, family):
+    model, twin = quantized_with_twin(family, bits=8, group_size=32)
+    stacks = ["experts.up_proj" if family == "nemotron-h" else "experts.gate_up_proj", "experts.down_proj"]
+    twin = adapted(twin, tmp_path, target_modules=["o_b_proj", *ATTENTION], target_parameters=stacks)
+    model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    assert_same_training(model.train(), twin.train())
+
+    exact = dqgemm.dequantize_model(copy.deepcopy(model)).merge_and_unload().state_dict()
+    torch.testing.assert_close(exact, twin.merge_and_unload().state_dict())
+    with pytest.warns(UserWarning, match=r"rounded the merged weights again.* noise of 0\.\d%"):
+        merged = model.merge_and_unload()
+    for name, weight in dqgemm.dequantize_model(merged).state_dict().items():
+        assert (weight - exact[name]).abs().max() <= exact[name].abs().max() / 200, name  # half a step is 1/255
+
+
+def test_an_adapter_for_each_single_expert_loads(tmp_path):
+    """As transformers 4 had them, with a linear layer for each projection."""
+    folder, adapter = tmp_path / "model", tmp_path / "adapter"
+    twin, tensors = quantized_checkpoint(folder, kind="qwen3_moe"), {}
+    peft.LoraConfig(r=2, lora_alpha=2, target_modules=["gate_proj", "up_proj", "down_proj"]).save_pretrained(adapter)
+    for number, layer in enumerate(twin.model.layers):
+        for expert, (gate_up, down) in enumerate(zip(*layer.mlp.experts.parameters(), strict=True)):
+            for name, weight in zip(("gate", "up", "down"), (*gate_up.data.chunk(2), down.data), strict=True):
+                a, b = torch.randn(2, weight.size(1)) / 4, torch.randn(len(weight), 2) / 4
+                weight += b @ a
+                key = f"base_model.model.model.layers.{number}.mlp.experts.{expert}.{name}_proj"
+                tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
+    w.save_tensors(adapter / "adapter_model.safetensors", tensors)
+    for model in both_loaders(folder, adapter):
+        assert_same_logits(model, twin)
+
+
+def test_several_adapters_on_experts_are_switched_and_unloaded(tmp_path):
+    plain, twin = quantized_with_twin("gpt-oss")
+    for name in ("a", "b"):
+        adapted(copy.deepcopy(twin), tmp_path / name, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    model, twin = (peft.PeftModel.from_pretrained(copy.deepcopy(each), tmp_path / "a", "a") for each in (plain, twin))
+    for each in (model, twin):
+        each.load_adapter(tmp_path / "b", "b")
+    for active in ("a", "b", ["a", "b"]):
+        for each in (model, twin):
+            each.base_model.set_adapter(active)
+        assert_same_logits(model, twin)
+    with model.disable_adapter():
+        assert_same_logits(model, plain, tolerance=0)
+    assert_same_state(model.unload().state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("targets", "named"),
+    [
+        ({"target_parameters": ["k_proj.weight", "experts.down_proj"]}, r"k_proj\.weight"),
+        ({"target_parameters": ["experts.down_proj_bias"]}, "down_proj_bias"),
+        ({"bias": "all"}, "gate_up_proj_bias"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused_before_any_change(tmp_path, targets, named):
+    model = dqgemm.quantize_model(tiny_mixture("gpt-oss"))
+    before, config = snapshot(model), peft.LoraConfig(target_modules=ATTENTION, **targets)
+    config.save_pretrained(tmp_path)
+    saved = {f"model.layers.0.{name}.lora_A.weight": torch.ones(1) for name in ("mlp.experts", "self_attn.k_proj")}
+    w.save_tensors(tmp_path / "adapter_model.safetensors", saved)
     for apply in (
-        lambda: peft.get_peft_model(model, peft.LoraConfig(**targets)),
-        lambda: peft.PeftModel.from_pretrained(model, tmp_path / "adapter"),
-        lambda: model.load_adapter(str(tmp_path / "adapter")),
-        lambda: model.add_adapter(peft.LoraConfig(**targets)),
+        lambda: peft.get_peft_model(model, config),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda: model.load_adapter(str(tmp_path)),
+        lambda: model.add_adapter(config),
     ):
-        with pytest.raises(ValueError, match=r"the adapter targets model\.layers\.0\.mlp\."):
+        with pytest.raises(ValueError, match=rf"the adapter targets \S*\.{named}\b"):
             apply()
         assert_same_state(model.state_dict(), before)
         assert all(parameter.requires_grad for parameter in model.parameters())
@@ -54,21 +146,38 @@ def test_an_adapter_on_packed_parameters_is_refused_before_any_change(tmp_path, 
     assert_same_state(dqgemm.from_pretrained(tmp_path / "saved").state_dict(), before)
 
 
-@pytest.mark.parametrize(
-    ("family", "targets", "named"),
-    [
-        ("gpt-oss", {"target_parameters": ["experts.gate_up_proj"]}, "gate_up_proj"),
-        ("gpt-oss", {"target_parameters": ["experts.down_proj_bias"]}, "down_proj_bias"),
-        ("gpt-oss", {"bias": "all"}, "gate_up_proj_bias"),
-        ("llama-4", {"target_parameters": ["experts.down_proj"]}, "down_proj"),
-        ("nemotron-h", {"target_parameters": ["experts.up_proj"]}, "up_proj"),
-    ],
-)
-def test_other_families_experts_are_refused_too(family, targets, named):
-    model = dqgemm.quantize_model(tiny_mixture(family))
-    with pytest.raises(ValueError, match=rf"the adapter targets \S*experts\.{named}\b"):
-        peft.get_peft_model(model, peft.LoraConfig(target_modules=ATTENTION, **targets))
-    assert peft.get_peft_model(model, peft.LoraConfig(target_modules=ATTENTION))(IDS).logits.requires_grad
+def test_offloaded_experts_take_no_adapter(tmp_path):
+    folder = w.float_checkpoint(tmp_path / "model", "qwen3_moe")
+    offload = {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path, "offload_buffers": True}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=dqgemm.DqgemmConfig(), **offload
+    )
+    with pytest.raises(ValueError, match="experts is offloaded"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+
+
+def test_peft_s_own_refusal_leaves_the_model_as_it_was():
+    model = dqgemm.quantize_model(w.tiny_model("qwen3_moe"))
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="lora_dropout"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1))
+    assert_same_state(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_trainer_trains_the_experts_adapter(tmp_path, device, reentrant):
+    folder = w.float_checkpoint(tmp_path / "model", "qwen3_moe", torch.bfloat16)
+    model = peft.prepare_model_for_kbit_training(dqgemm.from_pretrained(folder))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    options = {"max_steps": 6, "learning_rate": 0.02, "logging_steps": 1, "bf16": True, "use_cpu": device == "cpu"}
+    options |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    arguments = transformers.TrainingArguments(tmp_path / "run", report_to=[], disable_tqdm=True, **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids} for ids in IDS])
+    trainer.train()
+    first, *_, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+    assert last < 0.8 * first
+    saved = load_file(tmp_path / "run" / "checkpoint-6" / "adapter_model.safetensors")
+    assert [bool(tensor.any()) for key, tensor in saved.items() if "experts" in key] == [True] * 8
 
 
 def test_an_adapter_beside_the_experts_applies_in_full(tmp_path):
@@ -82,7 +191,7 @@ def test_an_adapter_beside_the_experts_applies_in_full(tmp_path):
     wrapped = peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "adapter", is_trainable=True)
     assert wrapped.get_nb_trainable_parameters() == twin.get_nb_trainable_parameters()
     with pytest.raises(ValueError, match="the adapter targets"):
-        wrapped.add_adapter("second", peft.LoraConfig(target_modules="all-linear"))
+        wrapped.add_adapter("second", peft.LoraConfig(target_parameters=["k_proj.weight"]))
     assert list(wrapped.peft_config) == ["default"]
     model.load_adapter(str(tmp_path / "adapter"))
     for loaded in (wrapped.eval(), model):
@@ -127,10 +236,14 @@ def test_an_adapter_that_holds_packed_layers_keeps_them(tmp_path):
     assert_same_logits(peft.PeftModel.from_pretrained(dqgemm.from_pretrained(folder), adapter), twin)
 
 
-def test_a_former_conv1d_is_not_replaced():
-    config = peft.LoraConfig(target_modules=["c_attn"], modules_to_save=["attn.c_proj"])
-    with pytest.raises(ValueError, match=r"the adapter targets \S*attn\.c_proj"):
-        peft.get_peft_model(dqgemm.quantize_model(w.tiny_model("gpt2")), config)
+def test_modules_to_save_get_their_conv1d_back(tmp_path):
+    folder, adapter = tmp_path / "model", tmp_path / "adapter"
+    twin = quantized_checkpoint(folder, kind="gpt2")
+    twin = adapted(twin, adapter, target_modules=["c_attn"], modules_to_save=["attn.c_proj"], fan_in_fan_out=True)
+    with pytest.warns(UserWarning, match="fan_in_fan_out"):
+        assert_same_training(
+            peft.PeftModel.from_pretrained(dqgemm.from_pretrained(folder), adapter, is_trainable=True), twin
+        )
 
 
 def test_experts_that_have_an_adapter_stay_in_float(tmp_path):
