@@ -63,8 +63,8 @@ def time_steps(decoder: dqgemm.Decoder, tokens: Tensor, context: int) -> float:
     for step in range(STEPS + 1):
         if step == 1:  # the first keeps the GPU busy while the others are submitted
             start.record()
-        decoder._lengths.fill_(context - 1)
-        decoder._step(tokens)
+        decoder._runner.lengths.fill_(context - 1)
+        decoder._runner.step(tokens)
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3 / STEPS

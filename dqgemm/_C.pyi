@@ -74,3 +74,16 @@ def cpu_linear(
     gated: bool,
     /,
 ) -> None: ...
+def cpu_rms_norm(
+    threads: int,
+    tokens: int,
+    groups: int,
+    width: int,
+    epsilon: float,
+    x: _Matrix,
+    addend: _Matrix,
+    gain: _Matrix,
+    out: _Matrix,
+    /,
+) -> None: ...
+def cpu_attention_step(*fields: float | _Matrix) -> None: ...  # the threads, then AttentionStep's fields in order

@@ -62,19 +62,21 @@ def test_continues_a_prompt_and_reports_memory_and_speed(device, capsys):
     assert answer.strip() and "Once upon" not in answer
     assert "Loading weights: 100%" in report and re.search(r"MB saved \([1-9]\d*%\)", report)
     assert re.search(rf"5 tokens in .* tokens/s on {device}", report)
-    assert re.search(f"Generating with transformers: .*{'GPTNeoXForCausalLM' if device == 'cuda' else 'CPU'}", report)
+    assert re.search("Generating with dqgemm.Decoder, on the model's own forward.*GPTNeoXForCausalLM", report)
 
 
 def test_a_chat_model_answers_sensibly(capsys):
     from_hub(AutoTokenizer, SMOLLM)
     assert main(["generate", SMOLLM, "What is the capital of France?", "--device=cpu", "--max-new-tokens=12"]) == 0
     answer, report = capsys.readouterr()
-    assert "Paris" in answer and "Generating with transformers" in report
+    assert "Paris" in answer and "dqgemm.Decoder, on the fused step" in report
 
 
-def test_only_a_gpu_generates_with_a_decoder(device):
-    generator = _fastest_generator(models.quantized("llama", device, torch.bfloat16), length=64)
-    assert isinstance(generator, dqgemm.Decoder) == (device == "cuda")
+def test_transformers_generates_what_a_decoder_cannot(capsys):
+    model = models.quantized()
+    model.generation_config.num_beams = 2
+    assert _fastest_generator(model, length=64) is model
+    assert "Generating with transformers: Decoder.generate does not implement num_beams" in capsys.readouterr().err
 
 
 def test_the_decoder_example_answers_a_padded_batch(capsys):

@@ -1,4 +1,5 @@
-// dqgemm/gemm/cpu.py is the only caller. Tensors arrive as plain tuples, which are the cheapest to build.
+// dqgemm/gemm/cpu.py and dqgemm/decoder are the only callers. Tensors arrive as plain tuples, which are the cheapest to
+// build.
 #include "bind.h"
 
 #include <pybind11/stl.h>
@@ -8,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "decoder.h"
 #include "linear.h"
 #include "parallel.h"
 
@@ -92,6 +94,27 @@ void dq::bind_cpu(py::module_& module) {
         linear({tokens, to_matrix(x), to_weight(weight), to_matrix(bias), to_matrix(residual), to_matrix(out),
                 Activation(function), gated},
                kernels.at(kernel).second[format].kernel(to_weight(weight)), threads);
+      },
+      py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "cpu_rms_norm",
+      [](int threads, int64_t tokens, int groups, int width, float epsilon, MatrixFields x, MatrixFields addend,
+         MatrixFields gain, MatrixFields out) {
+        rms_norm({tokens, groups, width, epsilon, to_matrix(x), to_matrix(addend), to_matrix(gain), to_matrix(out)},
+                 threads);
+      },
+      py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "cpu_attention_step",
+      [](int threads, int64_t requests, int heads, int kv_heads, int features, int angles, int page_size,
+         int64_t window, float scale, MatrixFields qkv, MatrixFields out, MatrixFields keys, MatrixFields values,
+         MatrixFields cos, MatrixFields sin, uintptr_t lengths, uintptr_t pages, int64_t pages_stride,
+         uintptr_t sinks) {
+        attention_step({requests, heads, kv_heads, features, angles, page_size, window, scale, to_matrix(qkv),
+                        to_matrix(out), to_matrix(keys), to_matrix(values), to_matrix(cos), to_matrix(sin),
+                        reinterpret_cast<const int32_t*>(lengths), reinterpret_cast<const int32_t*>(pages),
+                        pages_stride, reinterpret_cast<const float*>(sinks)},
+                       threads);
       },
       py::call_guard<py::gil_scoped_release>());
 }

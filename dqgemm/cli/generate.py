@@ -10,7 +10,7 @@ import torch
 from dqgemm.cli.options import add_model_options, config_from, parse_device, parse_positive, require_transformers
 from dqgemm.convert.model_classes import packed_parameter_count
 from dqgemm.decoder import Decoder
-from dqgemm.decoder.sampling import check_settings
+from dqgemm.decoder.settings import checked_settings
 from dqgemm.nn import QuantExperts, QuantLinear
 
 
@@ -42,15 +42,16 @@ def run(args: argparse.Namespace) -> int:
     new_tokens = min(args.max_new_tokens, _room_after(prompt_tokens, model.config))
     before, after = _megabytes(model)
     generator = _fastest_generator(model, prompt_tokens + new_tokens)
+    options = {**inputs, "do_sample": False, "tokenizer": tokenizer}  # a model's stop strings need the tokenizer
     if device.type == "cuda":  # so that compiling is not timed
-        generator.generate(**inputs, max_new_tokens=min(2, new_tokens), do_sample=False)
+        generator.generate(**options, max_new_tokens=min(2, new_tokens))
 
     from transformers import TextStreamer
 
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     echoed = 1 if model.config.is_encoder_decoder else prompt_tokens  # output tokens that are not new
     start = time.perf_counter()
-    output = generator.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, streamer=streamer)
+    output = generator.generate(**options, max_new_tokens=new_tokens, streamer=streamer)
     seconds, tokens = time.perf_counter() - start, output.shape[1] - echoed
     print(
         f"\nWeights: {before:.1f} MB -> {after:.1f} MB, {before - after:.1f} MB saved ({1 - after / before:.0%})\n"
@@ -77,16 +78,13 @@ def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
 
 
 def _fastest_generator(model: Any, length: int) -> Any:
-    if model.device.type == "cpu":
-        print("Generating with transformers: it is faster than dqgemm.Decoder on the CPU", file=sys.stderr)
-        return model
     try:
-        check_settings(model.generation_config, {})
         decoder = Decoder(model, max_batch=1, max_length=length)
+        checked_settings(model, {})
     except NotImplementedError as reason:
         print(f"Generating with transformers: {reason}", file=sys.stderr)
         return model
-    print("Generating with dqgemm.Decoder", file=sys.stderr)
+    print(f"Generating with dqgemm.Decoder, on {decoder.path}", file=sys.stderr)
     return decoder
 
 

@@ -16,7 +16,7 @@ from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
 from dqgemm.cli.options import add_layer_options, parse_any_group_size, parse_positive, require_transformers
 from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.decoder.network import Network
-from dqgemm.decoder.support import check_model
+from dqgemm.decoder.support import why_unfused
 from dqgemm.experts import kernels as experts_kernels
 from dqgemm.gemm.cuda import variants
 from dqgemm.quant.formats import WEIGHT_TYPES
@@ -86,13 +86,10 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
 
 
 def model_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job]:
-    """For the model's layers, for attn_implementation="dqgemm", and for a Decoder if one can run the model."""
+    """For the model's layers, for attn_implementation="dqgemm", and for a Decoder's fused step if it has one."""
     for model in stand_ins(arguments):
-        try:
-            check_model(model, max_length=1)
-            networks = [Network(model, 1, 1, None if bits == 16 else bits) for bits in arguments.kv_bits]
-        except NotImplementedError:
-            networks = []
+        kv_bits = [] if why_unfused(model, max_length=1) else arguments.kv_bits
+        networks = [Network(model, 1, 1, None if bits == 16 else bits) for bits in kv_bits]
         for device in map(typical_device, archs):
             kernels = [kernel for module in model.modules() for kernel in module_kernels(module, model.dtype, device)]
             kernels += (kernel for network in networks for kernel in network.kernels(device))

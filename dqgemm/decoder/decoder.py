@@ -1,6 +1,6 @@
-"""Decoder: chunked prefill, a decode step in one CUDA graph, and the generation loop."""
+"""Decoder: checks a user's calls, and chooses the fastest way to run the model."""
 
-import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,189 +9,190 @@ import torch
 from torch import Tensor
 
 from dqgemm.attention.checks import check_count, check_shape
-from dqgemm.decoder.graphs import StepGraphs
-from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
-from dqgemm.decoder.sampling import Sampler
-from dqgemm.decoder.support import check_model
-from dqgemm.runtime import ceil_div, compiles_ahead, device_facts, load_all
+from dqgemm.decoder.fused import FusedRunner
+from dqgemm.decoder.generation import generate
+from dqgemm.decoder.runner import Prompts, Runner
+from dqgemm.decoder.settings import DEFAULT_NEW_TOKENS, checked_settings, prepare, setting
+from dqgemm.decoder.support import why_unfused
+from dqgemm.decoder.unfused import EagerRunner, GraphRunner, language_model, why_eager
+from dqgemm.runtime import compiles_ahead, device_facts, load_all
 
-_building = threading.Lock()  # building a Decoder moves its model's tensors, and two threads may share a model
+# A multimodal model's processor marks the tokens of images in these, so for text they hold only zeros.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class Decoder:
-    """Generates from a quantized Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model, whose weights it shares.
+    """Generates text from a causal language model, whose weights it shares.
 
     It holds one batch at a time. After moving the model or changing its weights, make a new Decoder. On a GPU,
     building one compiles every kernel that it can need, unless DQGEMM_COMPILE_AHEAD is 0.
 
     Args:
-        max_batch, max_length: the KV cache is allocated at once, for so many requests of so many tokens.
-        kv_bits: 8 or 4 for a quantized cache.
-        prefill_tokens: a prompt is read in chunks of about so many tokens, over all requests.
+        max_batch, max_length: the most requests, and the most tokens in each. The KV cache has room for them.
+        kv_bits: 8 or 4 for a quantized cache, which only the fused step has.
+        prefill_tokens: the fused step reads a prompt in chunks of about so many tokens, over all requests.
+
+    Attributes:
+        is_fused: whether a step is a chain of our kernels. Otherwise it is the model's own forward method.
+        path: how a step runs and why, in words.
     """
 
     def __init__(
         self, model: Any, max_batch: int, max_length: int, *, kv_bits: int | None = None, prefill_tokens: int = 4096
     ) -> None:
-        self.max_batch = max_batch = check_count("max_batch", max_batch, least=1)
-        self.max_length = max_length = check_count("max_length", max_length, least=1)
+        self.max_batch = check_count("max_batch", max_batch, least=1)
+        self.max_length = check_count("max_length", max_length, least=1)
         self.prefill_tokens = check_count("prefill_tokens", prefill_tokens, least=1)
         if kv_bits not in (None, 4, 8):
             raise ValueError(f"kv_bits must be None, 8 or 4, not {kv_bits!r}")
-        check_model(model, max_length)
-        self.model, self.device = model, model.device
-        with _building, torch.inference_mode(False), self._running():
-            pages = max_batch * ceil_div(max_length, PAGE_SIZE)
-            self._network = network = Network(model, max_length, pages, kv_bits and int(kv_bits))
-            # The graphs read and write these tensors, so they are only ever changed in place.
-            self._pages = torch.arange(pages, dtype=torch.int32, device=self.device).view(max_batch, -1)
-            self._lengths = self._pages.new_zeros(max_batch)
-            self._embedded = network.embedding.new_zeros(max_batch, network.embedding.shape[1])
-            self._logits = network.embedding.new_zeros(max_batch, network.vocabulary)
-        self._graphs = StepGraphs(self.device) if self.device.type == "cuda" else None
-        self._requests = self._longest = 0
-        if compiles_ahead():
-            self._warm_up(progress=True)
+        self.model, self._language_model = model, language_model(model)
+        embedding = self._language_model.get_input_embeddings().weight
+        self.device = torch.device("cpu") if embedding.is_meta else embedding.device  # on meta, it is offloaded
+        self._vocabulary, self._requests, self._longest = embedding.shape[0], 0, 0
+        lacking = why_unfused(self._language_model, self.max_length)
+        if lacking and kv_bits:
+            raise NotImplementedError(f"kv_bits needs the fused step, which does not implement {lacking}")
+        self.is_fused = lacking is None
+        with self._running():
+            self._runner, self.path = self._unfused(lacking) if lacking else self._fused(kv_bits and int(kv_bits))
 
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Starts a new batch, and returns the logits [requests, vocabulary] after each prompt's last token."""
+        prompts = self._prompts(input_ids, attention_mask)
+        self._check_room(longest := int(prompts.lengths.max()), 0)
+        self._requests = 0
         with self._running():
-            return self._prefill(*self._prompts(input_ids, attention_mask, new_tokens=0)).clone()
+            logits = self._runner.prefill(prompts).clone()
+        self._requests, self._longest = len(logits), longest
+        return logits
 
     def step(self, tokens: Tensor) -> Tensor:
         """Gives each request one more token, and returns the logits after it."""
         if not self._requests:
             raise RuntimeError("there is no batch to continue: call prefill first")
-        self._check_ids("tokens", tokens, (self._requests,))
+        check_shape("tokens", tokens, (self._requests,))
+        self._check_ids("tokens", tokens)
         self._check_room(self._longest, 1)
+        self._longest += 1
         with self._running():
-            return self._step(tokens.to(self.device)).clone()
+            return self._runner.step(tokens.to(self.device)).clone()
 
     def generate(
         self,
         input_ids: Tensor,
-        max_new_tokens: int = 64,
-        do_sample: bool = False,
+        max_new_tokens: int | None = None,
+        do_sample: bool | None = None,
         *,
         attention_mask: Tensor | None = None,
         streamer: Any = None,
         **settings: Any,
-    ) -> Tensor:
+    ) -> Any:
         """The prompts followed by their continuations, as transformers' `generate` returns them.
 
-        `settings` may be temperature, top_k, top_p, min_p, repetition_penalty, eos_token_id and pad_token_id. They
-        default to the model's generation config.
+        `settings` are transformers' too, and default to the model's generation config. Only the length and the mode
+        do not: unless the call or its `generation_config` says otherwise, it makes 64 tokens, greedily.
         """
-        max_new_tokens = check_count("max_new_tokens", max_new_tokens, least=1)
-        sampler = Sampler(self.model.generation_config, do_sample, settings, self._network.vocabulary, self.device)
-        if attention_mask is None and sampler.marks_padding and isinstance(input_ids, Tensor):
-            attention_mask = input_ids != sampler.pad
-        prompts, lengths = self._prompts(input_ids, attention_mask, max_new_tokens)
-        start, answers = input_ids.shape[1], []
-        sequences = torch.nn.functional.pad(prompts.long(), (0, max_new_tokens))
-        finished = torch.zeros(len(sequences), dtype=torch.bool, device=self.device)
+        from transformers.generation import GenerateDecoderOnlyOutput
+
+        named = {"max_new_tokens": max_new_tokens, "do_sample": do_sample}
+        settings = self._checked(settings | {name: value for name, value in named.items() if value is not None})
+        check_shape("input_ids", input_ids, ("requests", "tokens"))
+        mask = self._mask_from_padding(input_ids, settings) if attention_mask is None else attention_mask
+        check_shape("attention_mask", mask, input_ids.shape)
+        copies = setting("num_return_sequences", self._language_model, settings)
+        copies = 1 if copies is None else check_count("num_return_sequences", copies, least=1)
+        input_ids, mask = (rows.repeat_interleave(copies, 0) for rows in (input_ids, mask))
+        prompts, new_tokens = self._prompts(input_ids, mask), _new_tokens(settings, input_ids.shape[1])
+        self._check_room(int(prompts.lengths.max()), new_tokens)
+        settings |= {"max_new_tokens": new_tokens, "num_return_sequences": 1}
+        generation = prepare(self._language_model, prompts.ids, prompts.mask, settings)
+
+        self._requests = 0  # the cache may end a step ahead of the result
         if streamer is not None:
             streamer.put(input_ids.cpu())
         try:
             with self._running():
-                logits = self._prefill(prompts, lengths)
-                for end in range(start + 1, sequences.shape[1] + 1):
-                    tokens = sequences[:, end - 1] = sampler(sequences[:, : end - 1], logits)
-                    answers.append(tokens.masked_fill(finished, sampler.pad))
-                    finished |= sampler.is_stop[tokens]
-                    with self._fetching(answers[-1], finished) as (chosen, done):
-                        if end < sequences.shape[1]:
-                            logits = self._step(tokens)
-                    if streamer is not None:
-                        streamer.put(chosen)
-                    if done.all():
-                        break
+                answers = generate(self._runner, prompts, generation, streamer)
         finally:
-            self._requests = 0  # the cache may be a step ahead of the result
             if streamer is not None:
                 streamer.end()
-        return torch.cat([input_ids.to(sequences), torch.stack(answers, 1)], 1)
+        sequences = torch.cat([input_ids.to(prompts.ids), answers.sequences[:, answers.start : answers.end]], 1)
+        if generation.config.return_dict_in_generate:
+            return GenerateDecoderOnlyOutput(sequences=sequences, scores=answers.scores, logits=answers.logits)
+        return sequences
+
+    def _fused(self, kv_bits: int | None) -> tuple[Runner, str]:
+        sizes = self.max_batch, self.max_length, kv_bits, self.prefill_tokens
+        self._runner = runner = FusedRunner(self._language_model, self.device, *sizes)
+        if compiles_ahead():
+            self._warm_up(progress=True)
+        return runner, "the fused step" + (", in a CUDA graph" if runner.graphs else "")
+
+    def _unfused(self, lacking: str) -> tuple[Runner, str]:
+        path = f"the model's own forward{{}}, since the fused step does not implement {lacking}"
+        if self.device.type != "cuda":
+            return EagerRunner(self.model, self.device), path.replace("{}", "", 1)
+        if reason := why_eager(self.model, self.device):
+            slow = f"the model's own forward with no CUDA graph, which is slow: its step {reason}"
+            warnings.warn(f"Decoder runs {slow}", stacklevel=3)
+            return EagerRunner(self.model, self.device), slow
+        return GraphRunner(self.model, self.device, self.max_length), path.replace("{}", " in a CUDA graph", 1)
 
     def _warm_up(self, progress: bool) -> None:
-        if self.device.type == "cuda":
-            load_all(self._network.kernels(device_facts(self.device.index)), self.device.index, progress)
-
-    def _prefill(self, prompts: Tensor, lengths: Tensor) -> Tensor:
-        """Prompts are padded on the right, so padding is cached only where later tokens will overwrite it."""
-        network, requests, longest, start = self._network, len(prompts), int(lengths.max()), 0
-        self._requests = 0
-        last = torch.empty_like(self._embedded[:requests])
-        while start < longest:
-            (rows,) = torch.where(lengths > start)
-            width = min(ceil_div(self.prefill_tokens, len(rows)), longest - start)
-            ends = (lengths[rows] - start).clamp(max=width) - 1 + width * torch.arange(len(rows), device="cpu")
-            rows, ends = (indices.to(self.device, non_blocking=True) for indices in (rows, ends))
-            embedded = network.embedding[prompts[rows, start : start + width].flatten()]
-            batch = Batch(self._lengths.new_full(rows.shape, start), self._pages[rows])
-            last[rows] = network.hidden_states(embedded, batch)[ends]
-            start += width
-        network.head(last, out=self._logits[:requests])
-        self._lengths[:requests].copy_(lengths, non_blocking=True)
-        self._requests, self._longest = requests, longest
-        return self._logits[:requests]
-
-    def _step(self, tokens: Tensor) -> Tensor:
-        requests = self._requests
-        torch.index_select(self._network.embedding, 0, tokens, out=self._embedded[:requests])
-        if self._graphs:
-            self._graphs.run(self._run_step, requests)
-        else:
-            self._run_step(requests)
-        self._lengths += 1
-        self._longest += 1
-        return self._logits[:requests]
-
-    def _run_step(self, requests: int) -> None:
-        batch = Batch(self._lengths[:requests], self._pages[:requests])
-        self._network.head(self._network.hidden_states(self._embedded[:requests], batch), out=self._logits[:requests])
+        if self.device.type == "cuda" and isinstance(self._runner, FusedRunner):
+            load_all(self._runner.network.kernels(device_facts(self.device.index)), self.device.index, progress)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         gpu = self.device if self.device.type == "cuda" else -1
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), torch.cuda.device(gpu):
+        with (
+            torch.inference_mode(False),  # or a later call outside it could not change the tensors made here
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+            torch.cuda.device(gpu),
+        ):
             yield
 
-    @contextmanager
-    def _fetching(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
-        """Copies on the host, ready after the `with` block. The wait does not include what the block launches."""
-        copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        yield copies
-        if copied:
-            copied.synchronize()
+    def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
+        config = self._language_model.config
+        for name in _TOKEN_TYPES:
+            if name in settings and config.get_text_config() is not config and not settings[name].any():
+                del settings[name]
+        return checked_settings(self._language_model, settings)
 
-    def _prompts(self, input_ids: Tensor, mask: Tensor | None, new_tokens: int) -> tuple[Tensor, Tensor]:
-        """The tokens that the mask keeps, moved to the left of each row, and their counts on the host.
+    def _mask_from_padding(self, input_ids: Tensor, settings: dict[str, Any]) -> Tensor:
+        """The pad token marks padding, unless it also ends a text."""
+        pad, stops = setting("pad_token_id", self._language_model, settings), settings["eos_token_id"] or ()
+        return torch.ones_like(input_ids) if pad is None or int(pad) in stops else input_ids != int(pad)
 
-        The rest of a row repeats its first token, which adds nothing new for a repetition penalty to count.
-        """
+    def _prompts(self, input_ids: Tensor, mask: Tensor | None) -> Prompts:
+        """Moves the tokens that the mask keeps to the right of each row."""
         check_shape("input_ids", input_ids, ("requests", "tokens"))
         mask = torch.ones_like(input_ids) if mask is None else mask
         check_shape("attention_mask", mask, input_ids.shape)
-        padding, order = (mask.to(self.device) == 0).sort(dim=1, stable=True)
-        prompts = input_ids.to(self.device).gather(1, torch.where(padding, order[:, :1], order))
-        lengths = (~padding).sum(1).cpu()
-        if not 1 <= len(prompts) <= self.max_batch:
-            raise ValueError(f"input_ids has {len(prompts)} requests, but must have 1 to max_batch={self.max_batch}")
+        if not 1 <= len(mask) <= self.max_batch:
+            raise ValueError(f"input_ids has {len(mask)} requests, but must have 1 to max_batch={self.max_batch}")
+        mask, order = (mask.to(self.device) != 0).sort(dim=1, stable=True)
+        ids, lengths = input_ids.to(self.device).gather(1, order), mask.sum(1).cpu()
         if not lengths.all():
             raise ValueError(f"the prompt of request {int(lengths.argmin())} is empty")
-        self._check_ids("input_ids", prompts, prompts.shape)
-        self._check_room(int(lengths.max()), new_tokens)
-        return prompts, lengths
+        self._check_ids("input_ids", ids[mask])
+        return Prompts(ids.long(), mask, lengths)
 
-    def _check_ids(self, name: str, ids: Tensor, shape: tuple[int, ...]) -> None:
-        check_shape(name, ids, shape)
+    def _check_ids(self, name: str, ids: Tensor) -> None:
         if ids.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be int32 or int64, but is {ids.dtype}")
-        count = len(self._network.embedding)
-        if (outside := ids[(ids < 0) | (ids >= count)]).numel():
-            raise ValueError(f"{name} holds {int(outside[0])}, but the vocabulary has {count} tokens")
+        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).numel():
+            raise ValueError(f"{name} holds {int(outside[0])}, but the vocabulary has {self._vocabulary} tokens")
 
     def _check_room(self, tokens: int, new_tokens: int) -> None:
         if tokens + new_tokens > self.max_length:
             raise ValueError(f"{tokens} tokens and {new_tokens} new ones exceed max_length={self.max_length}")
+
+
+def _new_tokens(settings: dict[str, Any], columns: int) -> int:
+    if settings.get("max_new_tokens") is not None:
+        return check_count("max_new_tokens", settings["max_new_tokens"], least=1)
+    if settings.get("max_length") is not None:
+        return check_count("max_length", settings["max_length"], least=columns + 1) - columns
+    return DEFAULT_NEW_TOKENS

@@ -1,12 +1,14 @@
 """The norm between GEMMs and attention. PyTorch's kernels for it would break the chain of launches."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dqgemm import _C
+from dqgemm.decoder.families import Family
+from dqgemm.gemm.cpu import matrix_fields
 from dqgemm.runtime import Device, Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream, plan_cache
 from dqgemm.runtime.names import TYPES, instance
 
@@ -33,9 +35,10 @@ class Norm(NamedTuple):
         """x is [tokens, features]. An addend, which has x's strides, is first added to it in place."""
         out = x.new_empty(x.shape) if out is None else out
         if not x.is_cuda:
-            groups = (x if addend is None else x.add_(addend)).float().unflatten(1, self.gain.shape)
-            factors = (groups.square().mean(-1, keepdim=True) + self.epsilon).rsqrt()
-            return out.copy_((groups * factors * self.gain).flatten(1))
+            groups, width = self.gain.shape
+            matrices = map(matrix_fields, (x, addend, self.gain, out))
+            _C.cpu_rms_norm(torch.get_num_threads(), x.shape[0], groups, width, self.epsilon, *matrices)
+            return out
         index = x.get_device()
         launch = _bind_norm(x.dtype, len(x), *self.gain.shape, x.stride(0), out.stride(0), self.epsilon, index)
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in (x, addend, self.gain, out))
@@ -44,6 +47,17 @@ class Norm(NamedTuple):
 
     def kernels(self, dtype: torch.dtype, device: Device) -> list[Kernel]:
         return [_norm_kernel(dtype, self.gain.shape[1])]
+
+
+def norm_of(module: Any, family: Family, dtype: torch.dtype) -> Norm:
+    gain = module.weight + family.gain_offset if family.gain_offset else module.weight
+    return Norm(addressable(gain[None], dtype), getattr(module, family.epsilon))
+
+
+def addressable(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A small float weight, contiguous and aligned for the kernels. One mapped from a file may be misaligned."""
+    weight = weight.detach().to(dtype).contiguous()
+    return weight.clone() if weight.data_ptr() % 16 else weight
 
 
 def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:

@@ -1,17 +1,17 @@
 """A transformers model's arithmetic on our kernels, with a paged KV cache."""
 
+import functools
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
-from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.convert.fused_experts import gated_activation
-from dqgemm.decoder.kernels import Norm
+from dqgemm.decoder.attention import Attention, Batch, Rotary
+from dqgemm.decoder.families import FAMILIES, Family, Routing
+from dqgemm.decoder.kernels import Norm, addressable, norm_of
 from dqgemm.decoder.projection import Projection
 from dqgemm.experts.cuda import experts_kernels
 from dqgemm.experts.kernels import CHOOSE_EXPERTS, score_kernel
@@ -20,68 +20,15 @@ from dqgemm.experts.router import Router
 from dqgemm.nn import QuantLinear
 from dqgemm.runtime import Device, Kernel, wants_multistage
 
-PAGE_SIZE = 64
-
-
-class Batch(NamedTuple):
-    """Requests that all get equally many new tokens."""
-
-    lengths: Tensor  # int32: the tokens that each has in the cache already
-    pages: Tensor  # int32 [requests, pages of each]
-
-
-class Attention:
-    def __init__(self, module: Any, rotary: tuple[Tensor, Tensor], pages: int, kv_bits: int | None) -> None:
-        config, features, like = module.config, module.head_dim, rotary[0]
-        self.heads = heads, kv_heads, _ = [config.num_attention_heads] + 2 * [config.num_key_value_heads]
-        shape = (2, pages, PAGE_SIZE, kv_heads, features)
-        cache = QuantizedKV.empty(shape, kv_bits, like.device) if kv_bits else like.new_zeros(shape)
-        self.cache, self.kv_bits = (cache[0], cache[1]), kv_bits
-        self.qkv, self.output = Projection(module.q_proj, module.k_proj, module.v_proj), Projection(module.o_proj)
-        self.rotary, self.scale, self.qk_norm = rotary, module.scaling, None
-        if hasattr(module, "q_norm"):
-            gains = module.q_norm.weight.expand(heads, -1), module.k_norm.weight.expand(kv_heads, -1)
-            self.qk_norm = Norm(torch.cat(gains).to(like.dtype), module.q_norm.variance_epsilon)
-        in_config = config.sliding_window if config.model_type == "mistral" else None
-        self.window = ((getattr(module, "sliding_window", in_config) or 0) - 1, 0)
-
-    def __call__(self, x: Tensor, batch: Batch, residual: Tensor) -> None:
-        qkv = self.qkv(x)
-        if self.qk_norm:
-            queries_and_keys = qkv[:, : self.qk_norm.gain.numel()]
-            self.qk_norm(queries_and_keys, out=queries_and_keys)
-        q, k, v = qkv.view(len(batch.lengths), -1, sum(self.heads), self.cache[0].shape[-1]).split(self.heads, 2)
-        attended = flash_attn_with_kvcache(
-            q,
-            *self.cache,
-            k,
-            v,
-            *self.rotary,
-            cache_seqlens=batch.lengths,
-            block_table=batch.pages,
-            softmax_scale=self.scale,
-            window_size=self.window,
-            rotary_interleaved=False,
-        )
-        self.output(attended.view(len(x), -1), residual, residual)
-
-    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
-        (heads, kv_heads, _), features = self.heads, self.cache[0].shape[-1]
-        yield from model_kernels(device, dtype, heads, kv_heads, features, kv_bits=self.kv_bits, paged_cache=True)
-        yield from self.qkv.kernels(dtype, device)
-        if self.qk_norm:
-            yield from self.qk_norm.kernels(dtype, device)
-        yield from self.output.kernels(dtype, device)
-
 
 class Mlp:
-    def __init__(self, module: Any) -> None:
-        self.gate_up = Projection(module.gate_proj, module.up_proj, activation=gated_activation(module.act_fn))
+    def __init__(self, module: Any, family: Family) -> None:
+        activation = gated_activation(module.get_submodule(family.activation))
+        self.gate_up = Projection(*map(module.get_submodule, family.gate_up), activation=activation)
         self.down = Projection(module.down_proj)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
-        self.down(self.gate_up(x), residual, residual)
-        return None
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
+        return self.down(self.gate_up(x), residual, residual)
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         yield from self.gate_up.kernels(dtype, device)
@@ -89,12 +36,13 @@ class Mlp:
 
 
 class RoutedMlp:
-    def __init__(self, module: Any, dtype: torch.dtype) -> None:
-        self.router = Router(_addressable(module.gate.weight, dtype), module.gate.top_k, module.gate.norm_topk_prob)
-        self.experts = module.experts.mixture
+    def __init__(self, experts: Any, routing: Routing, dtype: torch.dtype) -> None:
+        weight, top_k, normalized, bias = routing
+        bias = None if bias is None else bias.detach().float()
+        self.router, self.experts = Router(addressable(weight, dtype), top_k, normalized, bias), experts.mixture
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
-        """Leaves its result for the next norm to add to the residual."""
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
+        """The experts' kernels cannot add to a residual."""
         return run_experts(x, self.experts, *self.router(x))
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
@@ -102,51 +50,76 @@ class RoutedMlp:
         yield from experts_kernels(self.experts, dtype, device, wants_multistage())
 
 
+class Branch(NamedTuple):
+    """Half a block: what it adds to the residual is after(work(before(residual)))."""
+
+    before: Norm
+    work: Attention | Mlp | RoutedMlp
+    after: Norm | None
+
+    def __call__(self, residual: Tensor, pending: Tensor | None, batch: Batch) -> Tensor | None:
+        """`pending` has yet to be added to the residual. So has the result, unless a GEMM's epilogue could do that."""
+        x = self.before(residual, pending)
+        if self.after:
+            return self.after(self.work(x, None, batch))
+        result = self.work(x, residual, batch)
+        return None if result is residual else result
+
+
 class Network:
     def __init__(self, model: Any, max_length: int, pages: int, kv_bits: int | None) -> None:
-        body = model.model
+        family = FAMILIES[type(model).__name__]
+        body = model.get_submodule(family.body)
         self.embedding: Tensor = body.embed_tokens.weight.detach()
-        dtype, positions = self.embedding.dtype, torch.arange(max_length, device=self.embedding.device)
-        body.rotary_emb(self.embedding, positions[None, :1])  # resets frequencies that a long sequence has stretched
-        cos, sin = (table[0].chunk(2, -1)[0].contiguous() for table in body.rotary_emb(self.embedding, positions[None]))
+        self.dtype = dtype = self.embedding.dtype
+        self.embedding_scale = body.embed_tokens.embed_scale.to(dtype) if family.scales_embedding else None
+        positions = torch.arange(max_length, device=self.embedding.device)[None]
 
-        def norm(module: Any) -> Norm:
-            return Norm(_addressable(module.weight[None], dtype), module.variance_epsilon)
+        @functools.cache
+        def rotary(*layer_type: str) -> Rotary:
+            like = positions.new_empty(0, dtype=dtype)
+            body.rotary_emb(like, positions[:, :1], *layer_type)  # resets frequencies that a long sequence stretched
+            cos, sin = body.rotary_emb(like, positions, *layer_type)
+            angles = cos.shape[-1] // (1 + family.repeats_angles)
+            return cos[0, :, :angles].contiguous(), sin[0, :, :angles].contiguous()
 
-        self.blocks = [
-            (
-                norm(layer.input_layernorm),
-                Attention(layer.self_attn, (cos, sin), pages, kv_bits),
-                norm(layer.post_attention_layernorm),
-                RoutedMlp(layer.mlp, dtype) if hasattr(layer.mlp, "experts") else Mlp(layer.mlp),
-            )
-            for layer in body.layers[: model.config.num_hidden_layers]
-        ]
-        self.final_norm, self.head = norm(body.norm), _output_layer(model.lm_head)
+        self.branches: list[Branch] = []
+        for layer in body.layers[: body.config.num_hidden_layers]:
+            norms: list[Any] = [name and norm_of(layer.get_submodule(name), family, dtype) for name in family.norms]
+            tables = rotary(layer.self_attn.layer_type) if family.rotary_by_layer_type else rotary()
+            attention = Attention(layer.self_attn, family, tables, pages, kv_bits)
+            mlp = _mlp(layer.mlp, family, dtype)
+            self.branches += Branch(norms[0], attention, norms[1]), Branch(norms[2], mlp, norms[3])
+        self.final_norm, self.head = norm_of(body.norm, family, dtype), _output_layer(model.lm_head)
+        self.hidden_size: int = body.config.hidden_size
         self.vocabulary: int = model.lm_head.out_features
+
+    def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        rows = torch.index_select(self.embedding, 0, ids, out=out)
+        return rows if self.embedding_scale is None else rows.mul_(self.embedding_scale)
 
     def hidden_states(self, residual: Tensor, batch: Batch) -> Tensor:
         """The output layer's input for the embedded tokens [requests x new tokens, hidden], which are overwritten."""
         pending = None
-        for first_norm, attention, second_norm, mlp in self.blocks:
-            attention(first_norm(residual, pending), batch, residual)
-            pending = mlp(second_norm(residual), residual)
+        for branch in self.branches:
+            pending = branch(residual, pending, batch)
         return self.final_norm(residual, pending)
 
     def kernels(self, device: Device) -> list[Kernel]:
         """All that a batch of any size can need."""
-        parts: list[Any] = [part for block in self.blocks for part in block]
+        parts: list[Any] = [part for branch in self.branches for part in branch if part]
         parts += [self.final_norm, self.head] if isinstance(self.head, Projection) else [self.final_norm]
-        return list(dict.fromkeys(kernel for part in parts for kernel in part.kernels(self.embedding.dtype, device)))
+        return list(dict.fromkeys(kernel for part in parts for kernel in part.kernels(self.dtype, device)))
+
+
+def _mlp(module: Any, family: Family, dtype: torch.dtype) -> Mlp | RoutedMlp:
+    if family.routing and "experts" in module._modules:  # a mixture may have some dense blocks
+        return RoutedMlp(module.experts, family.routing(module), dtype)
+    return Mlp(module, family)
 
 
 def _output_layer(layer: Any) -> Callable[..., Tensor]:
     if isinstance(layer, QuantLinear):
         return Projection(layer)
-    return partial(F.linear, weight=layer.weight.detach(), bias=None if layer.bias is None else layer.bias.detach())
-
-
-def _addressable(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A small float weight, contiguous and aligned for the kernels. One mapped from a file may be misaligned."""
-    weight = weight.detach().to(dtype).contiguous()
-    return weight.clone() if weight.data_ptr() % 16 else weight
+    bias = None if layer.bias is None else layer.bias.detach()
+    return functools.partial(F.linear, weight=layer.weight.detach(), bias=bias)

@@ -21,17 +21,23 @@ class Router(NamedTuple):
     weight: Tensor
     top_k: int
     normalized: bool
+    bias: Tensor | None = None  # float32; PyTorch adds it to the logits
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights."""
         if not x.is_cuda:
-            weights, choices = (x.float() @ self.weight.float().T).softmax(-1).topk(self.top_k)
+            logits = torch.nn.functional.linear(x.float(), self.weight.float(), self.bias)
+            weights, choices = logits.softmax(-1).topk(self.top_k)
             return choices, weights / weights.sum(-1, keepdim=True) if self.normalized else weights
         index = x.get_device()
         logits, weights = (x.new_empty(len(x), n, dtype=torch.float32) for n in (len(self.weight), self.top_k))
         choices = x.new_empty(weights.shape, dtype=torch.int32)
-        for launch in _bind_router(x.dtype, len(x), *self.weight.shape, self.top_k, self.normalized, index):
-            launch(current_stream(index), *(t.data_ptr() for t in (x, self.weight, logits, choices, weights)))
+        score, choose = _bind_router(x.dtype, len(x), *self.weight.shape, self.top_k, self.normalized, index)
+        arguments = current_stream(index), *(t.data_ptr() for t in (x, self.weight, logits, choices, weights))
+        score(*arguments)
+        if self.bias is not None:
+            logits += self.bias
+        choose(*arguments)
         return choices, weights
 
 

@@ -53,11 +53,11 @@ def run(
         format,
         torch.get_num_threads(),
         x.numel() // in_features,
-        _matrix(x),
+        matrix_fields(x),
         weight,
-        _matrix(bias),
-        _matrix(residual),
-        _matrix(out),
+        matrix_fields(bias),
+        matrix_fields(residual),
+        matrix_fields(out),
         *_EPILOGUES[activation],
     )
 
@@ -91,7 +91,7 @@ def _padded(weight: Tensor) -> Tensor:
     return pad(weight, (0, -columns % CHUNK_COLUMNS, 0, -rows % PANEL_ROWS))
 
 
-def _matrix(tensor: Tensor | None) -> tuple[int, int, int, int]:
+def matrix_fields(tensor: Tensor | None) -> tuple[int, int, int, int]:
     """Address, dtype, row stride and column stride of a tensor that is 2-D or contiguous."""
     if tensor is None:
         return _ABSENT

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from dqgemm.decoder.attention import PAGE_SIZE, Batch
 from dqgemm.decoder.kernels import Norm
-from dqgemm.decoder.network import PAGE_SIZE, Batch, Network
+from dqgemm.decoder.network import Network
 from tests.decoder.models import quantized
 from tests.runtime.mock_gpu import AMPERE, HOPPER
 
@@ -21,11 +22,15 @@ def test_norm(gpu):
     assert (launched.grid, launched.threads) == ((7, 3), 96)
 
 
-@pytest.fixture(scope="module", params=[("llama", None), ("qwen2", 4), ("qwen3-moe", 8)], ids=str)
+NETWORKS = [("llama", None), ("qwen2", 4), ("qwen3-moe", 8), ("gemma3", None), ("gpt-oss", None), ("phi3", None)]
+
+
+@pytest.fixture(scope="module", params=NETWORKS, ids=str)
 def network(request):
     """Built before the `gpu` fixture makes its tensors pass for a GPU's."""
     name, kv_bits = request.param
-    return Network(quantized(name, "cpu", torch.bfloat16), 64, 1, kv_bits)
+    changes = {"sliding_window": None} if name == "phi3" else {}  # with only short windows, no split needs a merge
+    return Network(quantized(name, "cpu", torch.bfloat16, **changes), 64, 1, kv_bits)
 
 
 @pytest.mark.parametrize("card", [HOPPER, AMPERE])

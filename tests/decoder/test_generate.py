@@ -3,12 +3,20 @@ import re
 
 import pytest
 import torch
-from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedTokenizerFast,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 
-import dqgemm
 from dqgemm import Decoder
-from tests.decoder.models import VOCABULARY, float_model, padded, quantized
+from tests.decoder.models import VOCABULARY, padded, quantized
 from tests.layers import BF16
 
 
@@ -34,6 +42,9 @@ class Recorder:
         {"do_sample": True, "temperature": 0.7, "top_k": 10},
         {"do_sample": True, "top_k": 0, "top_p": 0.6},
         {"do_sample": True, "min_p": 0.3, "repetition_penalty": 1.2},
+        {"do_sample": True, "typical_p": 0.5, "num_return_sequences": 2},
+        {"no_repeat_ngram_size": 1, "suppress_tokens": list(range(100)), "use_cache": False},
+        {"eos_token_id": list(range(15, VOCABULARY)), "min_new_tokens": 5, "no_repeat_ngram_size": 1},
     ],
     ids=lambda settings: ",".join(settings),
 )
@@ -46,12 +57,70 @@ def test_generates_and_streams_what_transformers_does(settings, stored):
         model.generation_config.update(**settings)
         arguments = {name: value for name, value in arguments.items() if name not in settings or name == "do_sample"}
     results = []
-    for generator in (model, Decoder(model, 4, 42)):
+    for generator in (model, Decoder(model, 6, 42)):
         torch.manual_seed(1)
         streamer = Recorder()
         results.append((generator.generate(prompts, streamer=streamer, **arguments).tolist(), vars(streamer)))
     assert results[0] == results[1]
     assert (len(results[1][0][0]) < 42) == ("eos_token_id" in settings)
+
+
+class Doubling(LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores.scatter(1, input_ids[:, -3:-2], 2 * scores.gather(1, input_ids[:, -3:-2]))
+
+
+class EndsInAMultipleOfFive(StoppingCriteria):
+    def __call__(self, input_ids, scores, **_):
+        return input_ids[:, -1] % 5 == 0
+
+
+def letters():
+    words = Tokenizer(BPE({chr(ord("a") + token): token for token in range(VOCABULARY)}, []))
+    words.decoder = Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"max_length": 20},
+        lambda: {"generation_config": GenerationConfig(do_sample=True, top_k=5, max_new_tokens=7)},
+        lambda: {"generation_config": GenerationConfig(repetition_penalty=3.0, max_length=30), "max_length": 25},
+        lambda: {"max_new_tokens": 9, "logits_processor": LogitsProcessorList([Doubling()])},
+        lambda: {"max_new_tokens": 30, "stopping_criteria": StoppingCriteriaList([EndsInAMultipleOfFive()])},
+        lambda: {"max_new_tokens": 9, "prefix_allowed_tokens_fn": lambda row, ids: [row + 1, len(ids)]},
+        lambda: {"max_new_tokens": 30, "stop_strings": list("abcdefghijklmnopqrstuvwxyz"), "tokenizer": letters()},
+    ],
+    ids=["max_length", "config", "config and length", "processor", "criterion", "allowed tokens", "stop strings"],
+)
+def test_takes_transformers_arguments_and_returns_its_scores(arguments):
+    model, (prompts, mask) = quantized(), padded([12, 3, 7])
+    prompts, results = prompts.where(mask > 0, prompts[:, -1:]), []
+    outputs = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    for generator in (model, Decoder(model, 3, 42)):
+        torch.manual_seed(1)
+        results.append(generator.generate(prompts, attention_mask=mask, **arguments(), **outputs))
+    expected, got = results
+    assert torch.equal(got.sequences, expected.sequences) and got.sequences.shape[1] < 42
+    torch.testing.assert_close((got.scores, got.logits), (expected.scores, expected.logits), rtol=0, atol=2e-4)
+
+
+def test_settings_may_be_integers_tensors_or_empty():
+    decoder, (prompt, _) = Decoder(quantized(), 1, 32), padded([3])
+    results = []
+    for two, stops, pad in [(2.0, None, 0), (2, [], torch.tensor(0)), (2, torch.tensor([-1]), 0)]:
+        torch.manual_seed(1)
+        settings = {"temperature": two, "repetition_penalty": two, "eos_token_id": stops, "pad_token_id": pad}
+        results.append(decoder.generate(prompt, 8, True, **settings).tolist())
+    assert results[0] == results[1] == results[2]
+
+
+def test_the_length_and_the_mode_do_not_come_from_the_model():
+    decoder, (prompt, _) = Decoder(quantized(), 1, 80), padded([3])
+    greedy = decoder.generate(prompt)
+    decoder.model.generation_config.update(do_sample=True, max_new_tokens=5, max_length=4)
+    assert greedy.shape == (1, 67) and torch.equal(decoder.generate(prompt), greedy)
 
 
 def test_stop_tokens_and_sampling_on_any_device(device):
@@ -100,64 +169,6 @@ def test_ten_thousand_steps_grow_no_memory(device):
     assert memory_after(4) == memory_after(100)
 
 
-def with_a_float_layer():
-    model = quantized()
-    model.model.layers[1].mlp.down_proj = nn.Linear(192, 128)
-    return model
-
-
-def with_a_wrapped_norm():
-    model = quantized()
-    model.model.norm = nn.Sequential(model.model.norm)
-    return model
-
-
-def with_an_offloaded_layer():
-    model = quantized()
-    model.model.layers[1].to("meta")
-    return model
-
-
-def with_a_patched_mlp():
-    model = quantized()
-    model.model.layers[0].mlp.forward = torch.zeros_like
-    return model
-
-
-def with_lora():
-    from peft import LoraConfig, inject_adapter_in_model
-
-    return inject_adapter_in_model(LoraConfig(target_modules=["v_proj"]), quantized())
-
-
-@pytest.mark.parametrize(
-    ("make", "named"),
-    [
-        (lambda: dqgemm.quantize_model(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=24))), "GPT2LMHeadModel"),
-        (lambda: quantized().model, "LlamaModel"),
-        (float_model, "q_proj, which is a torch.nn.modules.linear.Linear: quantize it first"),
-        (with_a_float_layer, "model.layers.1.mlp.down_proj"),
-        (with_a_wrapped_norm, "model.norm"),
-        (with_an_offloaded_layer, "several devices: model.layers.1"),
-        (with_lora, "v_proj, which is a peft"),
-        (with_a_patched_mlp, "replaced forward method of model.layers.0.mlp"),
-        (lambda: quantized(hidden_act="relu"), "act_fn"),
-        (lambda: quantized(hidden_act="prelu"), "act_fn"),
-        (lambda: quantized(sliding_window=8), "sliding_window"),
-        (lambda: quantized(head_dim=24), "head_dim=24"),
-        (lambda: quantized(hidden_size=132), "hidden_size=132"),
-        (lambda: quantized().double(), "float64"),
-        (
-            lambda: quantized(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
-            "dynamic rotary scaling past 1024",
-        ),
-    ],
-)
-def test_refuses_by_name_what_it_does_not_implement(make, named):
-    with pytest.raises(NotImplementedError, match=re.escape(named)):
-        Decoder(make(), 1, 1025)
-
-
 IDS = torch.ones(2, 4, dtype=torch.int64)
 
 
@@ -177,6 +188,11 @@ IDS = torch.ones(2, 4, dtype=torch.int64)
         (lambda d: d.generate(IDS[:, :0], 1), ValueError, "request 0 is empty"),
         (lambda d: d.generate(IDS, 1, attention_mask=IDS[:, 1:]), ValueError, "attention_mask"),
         (lambda d: d.generate(IDS, 1, num_beams=2), NotImplementedError, "num_beams=2"),
+        (lambda d: d.generate(IDS, 1, pixel_values=IDS), NotImplementedError, "pixel_values"),
+        (lambda d: d.generate(IDS, 1, output_attentions=True), NotImplementedError, "output_attentions=True"),
+        (lambda d: d.generate(IDS, 1, stop_strings="a"), ValueError, "pass tokenizer="),
+        (lambda d: d.generate(IDS, max_length=4), ValueError, "max_length"),
+        (lambda d: d.generate(IDS, 1, True, num_return_sequences=2), ValueError, "max_batch=2"),
         (lambda d: d.generate(IDS, 1, temprature=2), NotImplementedError, "temprature"),
         (lambda d: d.generate(IDS, 1, True, temperature=0), ValueError, "temperature"),
         (lambda d: d.generate(IDS, 1, True, top_p=2), ValueError, "top_p"),
@@ -204,7 +220,7 @@ def test_steps_need_a_batch_and_room():
 
 def test_a_stored_setting_that_is_not_implemented_can_be_turned_off():
     decoder = Decoder(quantized(), 2, 8)
-    decoder.model.generation_config.no_repeat_ngram_size = 2
-    with pytest.raises(NotImplementedError, match="pass no_repeat_ngram_size=None"):
+    decoder.model.generation_config.num_beams = 2
+    with pytest.raises(NotImplementedError, match="pass num_beams=None"):
         decoder.generate(IDS, 1)
-    assert decoder.generate(IDS, 1, no_repeat_ngram_size=None).shape == (2, 5)
+    assert decoder.generate(IDS, 1, num_beams=None).shape == (2, 5)

@@ -59,7 +59,7 @@ def test_new_decoders_in_threads(device):
 def test_an_old_decoder_may_be_collected_during_a_capture():
     model, ids = model_on("cuda"), padded([5, 5], "cuda")[0]
     old, new = [Decoder(model, 2, 64)], Decoder(model, 2, 64)
-    expected, run_step = old[0].generate(ids, 5), new._run_step
+    expected, run_step = old[0].generate(ids, 5), new._runner._run_step
 
     def collecting_step(requests):
         if torch.cuda.is_current_stream_capturing():
@@ -67,7 +67,7 @@ def test_an_old_decoder_may_be_collected_during_a_capture():
             gc.collect()
         run_step(requests)
 
-    new._run_step = collecting_step
+    new._runner._run_step = collecting_step
     assert torch.equal(new.generate(ids, 5), expected) and not old
 
 
@@ -78,7 +78,7 @@ def test_in_a_green_context_steps_run_without_a_graph(through):
     expected, decoder = Decoder(model, 2, 64).generate(ids, 5), Decoder(model, 2, 64)
     with green_context(through, sms=32):
         tokens = decoder.generate(ids, 5)
-    assert torch.equal(tokens, expected) and not decoder._graphs.captured
+    assert torch.equal(tokens, expected) and not decoder._runner.graphs.captured
 
 
 def test_graphs_outlive_a_capture_and_their_streams_are_then_reused(monkeypatch):

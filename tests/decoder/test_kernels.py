@@ -2,8 +2,11 @@ import pytest
 import torch
 from kernel_checks import BF16, F16
 
+from dqgemm.decoder.attention import Attention, Batch
+from dqgemm.decoder.families import FAMILIES
 from dqgemm.decoder.kernels import WIDEST, Norm
 from dqgemm.experts.router import Router
+from tests.decoder.models import quantized
 from tests.layers import randn
 
 
@@ -27,15 +30,39 @@ def test_norm(device, dtype, groups, width, adds):
     assert torch.equal(norm(x, out=x), out)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gpt-oss", "phi3"])
+def test_attention_step_on_the_cpu(name, dtype):
+    """Against the general kernel in float32. The cache holds NaN wherever no token is."""
+    module, lengths = quantized(name).model.layers[0].self_attn, torch.tensor([0, 63, 64, 127], dtype=torch.int32)
+    angles = torch.rand(128, 24 if name == "phi3" else 32) * 7
+    batch, qkv = Batch(lengths, torch.randperm(8).int().view(4, 2)), torch.randn(4, 512).to(dtype)
+    family, rotary = FAMILIES[type(module).__name__.replace("Attention", "ForCausalLM")], (angles.cos(), angles.sin())
+    ours = Attention(module, family, tuple(table.to(dtype) for table in rotary), 8, None)
+    exact = Attention(module, family, tuple(table.float() for table in ours.rotary), 8, None)
+    for half, exact_half in zip(ours.cache, exact.cache, strict=True):
+        is_empty = (torch.arange(128) >= lengths[:, None]).view(4, 2, 64, 1, 1)
+        half[batch.pages] = torch.randn(4, 2, 64, 2, 64).masked_fill(is_empty, torch.nan).to(dtype)
+        exact_half.copy_(half)
+
+    got, expected = ours._step_on_cpu(qkv, batch), exact._attend(qkv.float(), batch)
+    rounding = max(0.51 * torch.finfo(dtype).eps, 1e-6)
+    torch.testing.assert_close(got.float(), expected, rtol=rounding, atol=rounding)  # atol: the new key is rounded
+    for half, exact_half in zip(ours.cache, exact.cache, strict=True):
+        torch.testing.assert_close(half.float(), exact_half, rtol=rounding, atol=1e-6, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("normalized", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "experts", "width", "top_k"), [(1, 128, 2048, 8), (19, 5, 72, 5), (300, 333, 264, 32), (8, 1, 8, 1)]
 )
-def test_router(device, dtype, normalized, tokens, experts, width, top_k):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_router(device, dtype, normalized, tokens, experts, width, top_k, has_bias):
     x, weight = (randn(rows, width, device=device, dtype=dtype) / width**0.2 for rows in (tokens, experts))
-    choices, weights = Router(weight, top_k, normalized)(x)
-    shares = (x.double() @ weight.double().T).softmax(-1)
+    bias = torch.randn(experts, device=device) * has_bias
+    choices, weights = Router(weight, top_k, normalized, bias if has_bias else None)(x)
+    shares = (x.double() @ weight.double().T + bias).softmax(-1)
     best = shares.topk(top_k).values
     assert (choices.sort().values.diff() > 0).all()
     torch.testing.assert_close(shares.gather(1, choices.long()), best, rtol=2e-5, atol=0)

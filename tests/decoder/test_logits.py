@@ -6,10 +6,11 @@ import gc
 import pytest
 import torch
 from safetensors.torch import load_file, save_model
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 import dqgemm
 from dqgemm import Decoder, QuantLinear
-from tests.decoder.models import MODELS, VOCABULARY, float_model, padded, quantized, twin
+from tests.decoder.models import GEMMA3, MODELS, SIZES, VOCABULARY, float_model, padded, quantized, twin
 from tests.layers import BF16, assert_same_state, snapshot
 
 LENGTHS, STEPS = [150, 1, 64, 37], 64
@@ -42,8 +43,9 @@ class Run:
 
 def assert_exact(model, steps=STEPS, **options):
     run = Run(steps=steps)
-    got = run.through(Decoder(model, 5, max(LENGTHS) + steps, **options))
-    torch.testing.assert_close(got, run.alone(twin(model, torch.float32)), rtol=0, atol=2e-4)
+    decoder = Decoder(model, 5, max(LENGTHS) + steps, **options)
+    assert decoder.is_fused
+    torch.testing.assert_close(run.through(decoder), run.alone(twin(model, torch.float32)), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -93,6 +95,19 @@ def test_dynamic_rotary_scaling_forgets_a_longer_sequence():
     run = Run(steps=2)
     got = run.through(Decoder(model, 4, model.config.max_position_embeddings))
     torch.testing.assert_close(got, run.alone(twin(model, torch.float32)), rtol=0, atol=2e-4)
+
+
+def test_the_text_side_of_gemma_3_is_fused():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=SIZES | GEMMA3, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=1)
+    model, run = dqgemm.quantize_model(Gemma3ForConditionalGeneration(config).eval()), Run(steps=4)
+    decoder = Decoder(model, 4, 200)
+    assert decoder.is_fused
+    torch.testing.assert_close(run.through(decoder), run.alone(model), rtol=0, atol=2e-4)
+    inputs = {"input_ids": run.prompts, "attention_mask": run.mask, "token_type_ids": 0 * run.mask}
+    assert torch.equal(decoder.generate(**inputs, max_new_tokens=4), model.generate(**inputs, max_new_tokens=4))
+    with pytest.raises(NotImplementedError, match="token_type_ids"):
+        decoder.generate(**inputs | {"token_type_ids": run.mask})
 
 
 def test_a_quantized_output_layer():
@@ -190,7 +205,7 @@ def test_a_step_launches_only_our_kernels(name):
     decoder = Decoder(model, 2, 512)
     decoder.generate(padded([4, 4])[0], 3)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        decoder._graphs.captured[2].replay()
+        decoder._runner.graphs.captured[2].replay()
         torch.cuda.synchronize()
     names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     assert len(names) > 15 and all("dq::" in name for name in names), names

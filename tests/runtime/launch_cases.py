@@ -51,7 +51,7 @@ def test_a_decoder_lists_all_its_kernels(name, kv_bits, on_gpu):
     decoder = dqgemm.Decoder(quantized(name, dtype=torch.bfloat16), max_batch=20, max_length=768, kv_bits=kv_bits)
     gpu = on_gpu(HOPPER)
     decode_at_many_sizes(decoder)
-    assert launched(gpu) <= set(decoder._network.kernels(gpu.device))
+    assert launched(gpu) <= set(decoder._runner.network.kernels(gpu.device))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """launch_cases.py checks, without a GPU, that the lists of kernels are complete."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -70,8 +69,8 @@ def precompiled(sandbox, monkeypatch):
 def needed(model, kv_bits=None):
     device = typical_device("sm_90a")
     kernels = {kernel for module in model.modules() for kernel in warmup.module_kernels(module, model.dtype, device)}
-    with suppress(NotImplementedError):
-        kernels.update(dqgemm.Decoder(model, 1, 8, kv_bits=kv_bits)._network.kernels(device))
+    if (decoder := dqgemm.Decoder(model, 1, 8, kv_bits=kv_bits)).is_fused:
+        kernels.update(decoder._runner.network.kernels(device))
     return kernels
 
 
