@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqgemm.attention.checks import MAX_FEATURES, UNEQUAL_HEADS
+from dqgemm.attention.checks import has_kernels
 from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.decoder import Decoder
 from dqgemm.experts.cuda import experts_kernels
@@ -60,11 +60,16 @@ def module_kernels(module: nn.Module, dtype: torch.dtype, device: Device) -> lis
     return _attention_kernels(module, dtype, device)
 
 
+def head_sizes(module: nn.Module) -> tuple[int, int]:
+    """Of the keys and values of an attention module of transformers', or 0 where it does not tell them."""
+    keys = next((size for name in HEAD_SIZE_NAMES if isinstance(size := getattr(module, name, None), int)), 0)
+    return keys, getattr(module, "v_head_dim", None) or keys
+
+
 def _attention_kernels(module: Any, dtype: torch.dtype, device: Device) -> list[Kernel]:
     """A head size that attention refuses has no kernels. The call says why."""
-    keys = _head_size(module)
-    values = getattr(module, "v_head_dim", None) or keys
-    if not keys or keys % 8 or not (keys == values <= MAX_FEATURES or (keys, values) in UNEQUAL_HEADS):
+    keys, values = head_sizes(module)
+    if not has_kernels(keys, values):
         return []
     group, softcap = getattr(module, "num_key_value_groups", 1), getattr(module, "attn_logit_softcapping", None)
     return model_kernels(device, dtype, group, 1, keys, values, softcap=bool(softcap))
@@ -75,10 +80,6 @@ def _load_mask_kernels(index: int) -> None:
     visible = torch.ones(1, 8, dtype=torch.bool, device=index)
     visible.sum(1, dtype=torch.int32)
     visible.byte().argsort(dim=1, stable=True)
-
-
-def _head_size(module: nn.Module) -> int:
-    return next((size for name in HEAD_SIZE_NAMES if isinstance(size := getattr(module, name, None), int)), 0)
 
 
 def _is_quantized(module: nn.Module) -> bool:

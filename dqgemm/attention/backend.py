@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from dqgemm.attention import cpu, cuda
 from dqgemm.attention.bounds import check_bounds
 from dqgemm.attention.call import Append, Keys, Queries, Result, Scores, Splits, Store
+from dqgemm.attention.padding import HEAD_STEP, copy_back, pad_heads
 from dqgemm.attention.results import batch_size, blank_result
 
 ALIGNMENT = 16  # bytes in the kernels' widest load
@@ -25,6 +26,12 @@ def attend(
         if append is not None and append.k.numel() > 0:  # the cache must still be written, so attend with a dummy query
             attend(Queries(torch.zeros_like(append.k[:, :1]), 1), keys, Scores(1.0), append, Splits(), False)
         return blank_result(queries, keys, splits, probabilities)
+    if q.shape[3] % HEAD_STEP:
+        padded_queries, padded_keys, append = pad_heads(queries, keys, append)
+        result = attend(padded_queries, padded_keys, scores, append, splits, probabilities)
+        if append is not None:
+            copy_back(padded_keys, keys)
+        return result._replace(out=_copy(result.out[..., : q.shape[3]]))
     if not q.is_cuda:
         return cpu.attend(queries, keys, scores, append, splits, probabilities)
 

@@ -102,19 +102,20 @@ def check_stores(
     if keys.bits != values.bits:
         raise TypeError(f"{names[0]} and {names[1]} must both be floats, or both be quantized to the same bits")
 
-    if features % 8:
+    latent = latent and keys.scales is None
+    if not has_kernels(features, values.features, latent):
+        pairs = UNEQUAL_HEADS + LATENT_HEADS if latent else UNEQUAL_HEADS
         raise ValueError(
-            f"the head size must be a multiple of 8, but is {features}: pad q, {names[0]} and {names[1]} with zeros to "
-            f"{features + -features % 8} features, pass softmax_scale={features}**-0.5, and cut the result"
+            f"{names[0]} and {names[1]} must have the same head size, from 1 to {MAX_FEATURES}"
+            f"{''.join(f', or {a} and {b}' for a, b in pairs)}, but have {features} and {values.features}"
         )
-    if features != values.features or not 0 < features <= MAX_FEATURES:
-        pairs = UNEQUAL_HEADS + LATENT_HEADS if latent and keys.scales is None else UNEQUAL_HEADS
-        if (features, values.features) not in pairs:
-            raise ValueError(
-                f"{names[0]} and {names[1]} must have the same head size, a multiple of 8 up to {MAX_FEATURES}"
-                f"{''.join(f', or {a} and {b}' for a, b in pairs)}, but have {features} and {values.features}"
-            )
     return keys, values
+
+
+def has_kernels(key_features: int, value_features: int, latent: bool = False) -> bool:
+    if key_features == value_features:
+        return 0 < key_features <= MAX_FEATURES
+    return (key_features, value_features) in (UNEQUAL_HEADS + LATENT_HEADS if latent else UNEQUAL_HEADS)
 
 
 def with_unit_dimension(store: Store, dim: int) -> Store:

@@ -54,9 +54,8 @@ BAD = {
         (ValueError, "3 heads must be a multiple of k's 2", {"q": floats(2, 3, 3, 32)}),
         *(
             (ValueError, "head size", heads_of(*sizes))
-            for sizes in ((0, 0), (20, 20), (264, 264), (64, 32), (576, 512))
+            for sizes in ((0, 0), (20, 24), (257, 257), (264, 264), (64, 32), (576, 512))
         ),
-        (ValueError, "multiple of 8, but is 20: pad q, k and v with zeros to 24", heads_of(20, 20)),
         (TypeError, "same bits", {"k": INT8}),
         (TypeError, "same bits", {"k": INT8, "v": INT4}),
         (ValueError, "dropout_p", {"k": INT8, "v": INT8, "dropout_p": 0.1}),
