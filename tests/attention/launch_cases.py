@@ -5,12 +5,16 @@ Every field of every launch is compared, and sizes and strides all differ, so th
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from dqgemm import attention
 from dqgemm.attention import QuantizedKV
 from dqgemm.attention.cuda import backend
 from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS
 from dqgemm.attention.cuda.plan import OPEN, plan
+from dqgemm.attention.cuda.variants import model_kernels
+from dqgemm.integrations.transformers.attention import attention as transformers_attention
+from dqgemm.integrations.transformers.attention_segments import segment
 from tests.attention.tensors import BF16, F32
 from tests.runtime.mock_gpu import AMPERE, HOPPER, Map
 
@@ -256,3 +260,46 @@ def test_a_warm_call_plans_nothing_and_takes_its_own_pointers(gpu, plans):
         addresses = [tensor.data_ptr() for tensor in tensors]
         assert [launched.arguments[name] for name in "qkv"] == [one.base for one in launched.maps] == addresses
     assert len(plans) == 1
+
+
+def test_an_uneven_head_runs_on_padded_copies_and_its_append_is_copied_back(gpu, plans, monkeypatch):
+    (q, new_k, new_v), (k, v) = (
+        [torch.randn(BATCH, length, heads, 36).to(BF16) for heads in counts]
+        for length, counts in ((1, (HEADS, KV_HEADS, KV_HEADS)), (40, (KV_HEADS, KV_HEADS)))
+    )
+    given, lengths = {"q": q, "k": k.clone(), "v": v.clone(), "new_k": new_k, "new_v": new_v}, index(BATCH)
+
+    def attend_and_append(queries, keys, scores, append, *rest):
+        keys.k.data[:, 7:8], keys.v.data[:, 7:8] = append.k, append.v  # as the kernel would
+        return backend.attend(queries, keys, scores, append, *rest)
+
+    monkeypatch.setattr(attention.cuda, "attend", attend_and_append)
+    out = attention.flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=lengths)
+    given["k"][:, 7:8], given["v"][:, 7:8] = new_k, new_v
+    assert torch.equal(k, given["k"]) and torch.equal(v, given["v"])
+
+    (launched,), (chosen,) = gpu.launches(), plans
+    padded = {name: gpu.made[launched.arguments[name]] for name in given}
+    assert all(torch.equal(padded[name], pad(x, (0, 4))) for name, x in given.items())
+    expected = common(gpu, chosen, padded["q"], padded["k"], padded["v"], 1, 40) | strided(**padded)
+    expected |= made(gpu, launched, out=(BATCH, 1, HEADS, 40, BF16), lse=(BATCH, HEADS, 1, F32))
+    assert launched.arguments == expected | pointers(lengths=lengths) | {"appended": 1, "scale": pytest.approx(1 / 6)}
+    assert_runs_plan(launched, chosen)
+    assert out.shape == q.shape and out.is_contiguous()
+
+
+@pytest.mark.parametrize("card", [HOPPER, AMPERE])
+@pytest.mark.parametrize("image", [2, 256])
+def test_an_image_mask_launches_only_kernels_that_warm_up_lists(gpu, card, image):
+    gpu.index, length = card, 300 + image
+    visible = torch.ones(length, length, dtype=torch.bool).tril()
+    visible[100 : 100 + image, 100 : 100 + image] = True
+    q, k, v = (torch.empty(1, heads, length, 64, dtype=BF16) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    transformers_attention(None, q, k, v, segment(visible[None]))
+
+    launches, names = gpu.launches(), ("batch", "max_queries", "max_keys", "left", "right", "k", "v", "inner")
+    assert [[one.arguments[name] for name in names] for one in launches if "k" in one.arguments] == [
+        [1, image, 100 + image, OPEN, OPEN, k.data_ptr(), v.data_ptr(), 1],
+        [2, 200, length, OPEN, 0, k.data_ptr(), v.data_ptr(), 1],
+    ]
+    assert {one.kernel for one in launches} <= set(model_kernels(gpu.device, BF16, HEADS, KV_HEADS, 64))

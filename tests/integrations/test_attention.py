@@ -156,6 +156,7 @@ def test_windows_and_soft_caps_match_their_dequantized_twins(kind, device):
         ("llama", "none", (4, 7)),
         ("llama", "right", (9, 4)),
         ("llama", "gaps", (6, 5)),
+        ("mistral", "gaps", (7, 4)),
     ],
 )
 def test_prefill_continues_a_cache(kind, padding, chunks, cache, device):
@@ -185,7 +186,14 @@ def test_the_default_device_plays_no_part(padding):
 
 @pytest.mark.parametrize(
     ("kind", "padding"),
-    [("bert", "gaps"), ("bert", "both"), ("modernbert", "none"), ("modernbert", "both"), ("bart", "both")],
+    [
+        ("bert", "gaps"),
+        ("bert", "both"),
+        ("modernbert", "none"),
+        ("modernbert", "both"),
+        ("modernbert", "gaps"),
+        ("bart", "both"),
+    ],
 )
 def test_encoders_and_cross_attention(kind, padding, device):
     twin, (ids, mask) = tiny(kind, device, AutoModel), batch(padding, device, steps=0)
@@ -279,19 +287,20 @@ def test_a_models_own_lopsided_window_is_recognized(left, right, padding):
     torch.testing.assert_close(got[tokens], expected[tokens])
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(4, 9), (9, 4)])
-def test_a_window_between_sequences_of_different_lengths_raises(queries, keys):
-    band = transformers.masking_utils.sliding_window_bidirectional_mask_function(2)
-    with pytest.raises(ValueError, match="reaches past the last query"):
-        make_mask(1, queries, keys, mask_function=band, local_size=2, allow_is_bidirectional_skip=False)
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_packed_sequences(kind, device):
+    twin, (ids, _) = tiny(kind, device), batch("none", device)
+
+    def run(model):
+        return model(ids, position_ids=torch.arange(ids.shape[1], device=device)[None] % 8, use_cache=False).logits
+
+    assert_matches(run(with_attention(twin)), twin, run)
 
 
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"attention_mask": torch.ones(3, 1, PROMPT, PROMPT, dtype=torch.bool)}, "ready-made mask"),
-        ({"position_ids": torch.arange(PROMPT)[None] % 4, "use_cache": False}, "packed sequences"),
-        ({"attention_mask": batch("gaps", "cpu", steps=0)[1]}, "window over padding that lies between tokens"),
+        ({"attention_mask": torch.randn(3, 1, PROMPT, PROMPT)}, "ready-made mask"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, PROMPT])}, "packed sequences"),
         ({"position_bias": torch.zeros(1, 4, PROMPT, PROMPT)}, "a bias on the scores"),
     ],
@@ -305,13 +314,22 @@ def test_what_cannot_be_expressed_raises(inputs, message):
 def test_a_models_own_pattern_is_judged_by_its_values():
     config, embeddings = with_attention(tiny("llama", "cpu")).config, torch.zeros(1, 6, 1)
 
-    def mask_with_prefix(length):
-        overlay = {"or_mask_function": lambda batch, head, query, key: key < length}
-        return transformers.masking_utils.create_causal_mask(config, embeddings, None, None, **overlay)
+    def mask_with(overlay):
+        return transformers.masking_utils.create_causal_mask(config, embeddings, None, None, or_mask_function=overlay)
 
-    assert mask_with_prefix(1).window == (-1, 0)
-    with pytest.raises(ValueError, match="cannot express this mask"):
-        mask_with_prefix(2)
+    assert mask_with(lambda batch, head, query, key: key < 1).window == (-1, 0)
+    assert [call.window for call in mask_with(lambda batch, head, query, key: key < 2).calls] == [(-1, -1), (-1, 0)]
+    with pytest.raises(ValueError, match=r"skips keys.*sdpa"):
+        mask_with(lambda batch, head, query, key: key == 4)
+
+
+def test_a_compiled_graph_asserts_that_its_mask_is_a_band():
+    def prefix(batch, head, query, key):
+        return (key <= query) | (key < 3)
+
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"no plain band.*sdpa"):
+        torch.compile(make_mask, fullgraph=True, backend="eager")(1, 6, 6, mask_function=prefix)
 
 
 def test_dropout_raises():

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-ADVICE = 'Use attn_implementation="sdpa" or "eager" for this.'
+from dqgemm.integrations.transformers.attention_errors import ADVICE, NoTensor
+from dqgemm.integrations.transformers.attention_segments import SegmentedMask, segment
+
 UNBOUNDED = (-1, -1)
 
 
 @dataclass(eq=False)
-class Mask:
-    """Passed through a model in place of a mask tensor. It is no tensor, so a model that computes with it fails."""
+class Mask(NoTensor):
+    """One band for the whole batch, which takes a single call."""
 
     window: tuple[int, int]  # keys to the left and right of a query; the last query stands at the last key
     lengths: Tensor | None = None  # int32 [batch]: where each request's keys end
@@ -23,17 +25,11 @@ class Mask:
     key_starts: Tensor | None = None  # int32 [batch, 1]: keys * request
     query_order: Tensor | None = None  # int64 [batch, queries, 1, 1]: the padding's positions, then the tokens'
 
-    ndim: ClassVar[int] = 4  # tells transformers that it is no padding mask
-
     def to(self, device: torch.device, non_blocking: bool = False) -> "Mask":
         if self.lengths is None or self.lengths.device == device:
             return self
         tensors = (self.lengths, self.left_pad, self.key_order, self.key_starts, self.query_order)
         return Mask(self.window, *(None if x is None else x.to(device, non_blocking=non_blocking) for x in tensors))
-
-    def token_table(self, heads: int) -> Tensor:
-        assert self.key_order is not None and self.key_starts is not None
-        return torch.add(self.key_order, self.key_starts, alpha=heads)
 
 
 def window_of(causal: bool, size: int | None) -> tuple[int, int]:
@@ -50,14 +46,14 @@ def make_mask(
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Tensor] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | Mask | None = None,
+    attention_mask: Tensor | Mask | SegmentedMask | None = None,
     local_size: int | None = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **options: Any,
-) -> Mask:
+) -> Mask | SegmentedMask:
     """The function that transformers calls once in a forward pass for each kind of layer."""
-    if isinstance(attention_mask, Mask):  # generate() makes it beforehand for a static cache
+    if isinstance(attention_mask, Mask | SegmentedMask):  # generate() makes it beforehand for a static cache
         return attention_mask
     if attention_mask is not None and (attention_mask.dim() != 2 or attention_mask.shape[0] != batch_size):
         raise ValueError(f"attention_mask must be [{batch_size}, length], not {list(attention_mask.shape)}. {ADVICE}")
@@ -78,16 +74,19 @@ def make_mask(
         queries, keys = (torch.arange(length, device=device) for length in (q_length, kv_length))
         return (keys + kv_offset) - (queries + q_offset)[:, None]
 
+    def in_segments(wanted: Tensor) -> SegmentedMask:
+        if causal and attention_mask is not None:  # the padding's own queries would only add calls
+            wanted = wanted & dense(_window_function(0, 0)).any(3, keepdim=True)
+        return segment(wanted[:, 0])
+
     if not is_band:
         wanted = dense(mask_function)
         if _can_read(wanted) and not torch.equal(wanted, dense(band)):  # it may be a band of another size
             distances = ahead() * wanted.any(0)[0]
             window = max(-int(distances.min()), 0), max(int(distances.max()), 0)
             band = _window_function(*window)
-        _require(
-            (wanted == dense(band)).all(),
-            "this mask, which is no plain causal, bidirectional or sliding one (packed sequences? chunks? images?)",
-        )
+        if not _holds((wanted == dense(band)).all(), "a mask that is no plain band (images? packed sequences?)"):
+            return in_segments(wanted)
 
     # A static cache has room beyond the last query, and knows its length only on the device.
     end = kv_length if window == UNBOUNDED else q_offset + (q_length - kv_offset)
@@ -97,17 +96,18 @@ def make_mask(
     if is_bidirectional_window and not (isinstance(end, int) and end == kv_length):
         # The kernels put the last query at the last key, so keys past that query are cut off.
         is_cut = (dense(band) & (ahead()[-1] > 0)).any()
-        _require(~is_cut & (end <= kv_length), "a window that reaches past the last query (cross attention?)")
+        if not _holds(~is_cut & (end <= kv_length), "a window that reaches past the last query (cross attention?)"):
+            return in_segments(dense(band))
     ends = torch.zeros(batch_size, dtype=torch.int32, device=device) + end
     if attention_mask is None:
         return Mask(window, ends)
     padding = masking_utils.prepare_padding_mask(attention_mask.bool(), kv_length, kv_offset)
     visible = padding[:, kv_offset : kv_offset + kv_length] & (torch.arange(kv_length, device=device) < ends[:, None])
-    return _padded(window, visible, ends, q_length)
+    return _padded(window, visible, ends, q_length) or in_segments(dense(band))
 
 
-def _padded(window: tuple[int, int], visible: Tensor, ends: Tensor, queries: int) -> Mask:
-    """A mask for several queries, of which the last stands at key `ends` - 1."""
+def _padded(window: tuple[int, int], visible: Tensor, ends: Tensor, queries: int) -> Mask | None:
+    """A mask for several queries, of which the last stands at key `ends` - 1. None if gaps bend the band."""
     seen = visible.cumsum(1)
     left_pad = (seen == 0).sum(1, dtype=torch.int32).minimum(ends)
     run_ends = left_pad + seen[:, -1].int()
@@ -116,8 +116,9 @@ def _padded(window: tuple[int, int], visible: Tensor, ends: Tensor, queries: int
         return Mask(window, run_ends if window == UNBOUNDED else ends, left_pad)  # causal queries never look right
     if window == UNBOUNDED:
         return _listed(window, visible)
-    if 0 <= window[0] < visible.shape[1] - 1 or 0 < window[1] < visible.shape[1] - 1:
-        _require(has_no_gaps, "a sliding window over padding that lies between tokens")
+    slides = 0 <= window[0] < visible.shape[1] - 1 or 0 < window[1] < visible.shape[1] - 1
+    if slides and not _holds(has_no_gaps, "a sliding window over padding that lies between tokens"):
+        return None
     # With the padding taken out of the keys and moved to the front of the queries, each query stands at its own key.
     is_token = visible.gather(1, torch.arange(-queries, 0, device=ends.device) + ends[:, None])
     return _listed(window, visible, is_token.byte().argsort(dim=1, stable=True)[..., None, None])
@@ -163,9 +164,10 @@ def _can_read(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _require(condition: Tensor, what: str) -> None:
-    message = f"dqgemm attention cannot express {what}. {ADVICE}"
-    if not _can_read(condition):
-        torch._assert_async(condition, message.replace('"', "'"))  # the compiler pastes it into a string literal
-    elif not condition:
-        raise ValueError(message)
+def _holds(condition: Tensor, otherwise: str) -> bool:
+    """A graph cannot branch on the condition, so there it becomes an assertion on the device."""
+    if _can_read(condition):
+        return bool(condition)
+    message = f"in a graph, dqgemm attention cannot express {otherwise}. {ADVICE}"
+    torch._assert_async(condition, message.replace('"', "'"))  # the compiler pastes it into a string literal
+    return True
