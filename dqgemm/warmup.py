@@ -3,14 +3,13 @@
 import functools
 import itertools
 from collections import defaultdict
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
 from dqgemm.attention.checks import has_kernels
 from dqgemm.attention.cuda.variants import model_kernels
-from dqgemm.decoder import Decoder
 from dqgemm.experts.cuda import experts_kernels
 from dqgemm.gemm.cuda.variants import layer_kernels
 from dqgemm.nn import QuantExperts, QuantLinear
@@ -23,7 +22,14 @@ HEAD_SIZE_NAMES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size"
 _layer_kernels = functools.cache(layer_kernels)  # a model has many layers of few formats
 
 
-def warm_up(model: nn.Module | Decoder, *, dtype: torch.dtype | None = None, progress: bool = True) -> None:
+@runtime_checkable
+class WarmsItself(Protocol):
+    """A Decoder, which knows its own kernels."""
+
+    def _warm_up(self, progress: bool) -> None: ...
+
+
+def warm_up(model: nn.Module | WarmsItself, *, dtype: torch.dtype | None = None, progress: bool = True) -> None:
     """Compiles and loads every GPU kernel that the model can need, so that no later call of it waits for one.
 
     It covers quantized layers and attn_implementation="dqgemm", at any batch size and length, on the GPUs where they
@@ -33,7 +39,7 @@ def warm_up(model: nn.Module | Decoder, *, dtype: torch.dtype | None = None, pro
         dtype: of a module's activations. By default those of its 16-bit parameters and of autocast, or else both.
         progress: show a bar on standard error while kernels are compiled.
     """
-    if isinstance(model, Decoder):
+    if isinstance(model, WarmsItself):
         return model._warm_up(progress)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module or a Decoder, but is a {type(model).__name__}")

@@ -16,6 +16,7 @@ from dqgemm.decoder.settings import DEFAULT_NEW_TOKENS, checked_settings, prepar
 from dqgemm.decoder.support import why_unfused
 from dqgemm.decoder.unfused import EagerRunner, GraphRunner, language_model, why_eager
 from dqgemm.runtime import compiles_ahead, device_facts, load_all
+from dqgemm.warmup import warm_up
 
 # A multimodal model's processor marks the tokens of images in these, so for text they hold only zeros.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -54,7 +55,18 @@ class Decoder:
             raise NotImplementedError(f"kv_bits needs the fused step, which does not implement {lacking}")
         self.is_fused = lacking is None
         with self._running():
-            self._runner, self.path = self._unfused(lacking) if lacking else self._fused(kv_bits and int(kv_bits))
+            self._runner: Runner
+            if lacking is None:
+                sizes = self.max_batch, self.max_length, kv_bits and int(kv_bits), self.prefill_tokens
+                self._runner = FusedRunner(self._language_model, self.device, *sizes)
+                self.path = "the fused step" + (", in a CUDA graph" if self.device.type == "cuda" else "")
+            else:
+                self._runner = EagerRunner(model, self.device)
+                self.path = f"the model's own forward, since the fused step does not implement {lacking}"
+            if compiles_ahead():
+                self._warm_up(progress=True)
+            if lacking and self.device.type == "cuda":
+                self._use_a_graph_if_possible()
 
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Starts a new batch, and returns the logits [requests, vocabulary] after each prompt's last token."""
@@ -121,25 +133,18 @@ class Decoder:
             return GenerateDecoderOnlyOutput(sequences=sequences, scores=answers.scores, logits=answers.logits)
         return sequences
 
-    def _fused(self, kv_bits: int | None) -> tuple[Runner, str]:
-        sizes = self.max_batch, self.max_length, kv_bits, self.prefill_tokens
-        self._runner = runner = FusedRunner(self._language_model, self.device, *sizes)
-        if compiles_ahead():
-            self._warm_up(progress=True)
-        return runner, "the fused step" + (", in a CUDA graph" if runner.graphs else "")
-
-    def _unfused(self, lacking: str) -> tuple[Runner, str]:
-        path = f"the model's own forward{{}}, since the fused step does not implement {lacking}"
-        if self.device.type != "cuda":
-            return EagerRunner(self.model, self.device), path.replace("{}", "", 1)
+    def _use_a_graph_if_possible(self) -> None:
         if reason := why_eager(self.model, self.device):
-            slow = f"the model's own forward with no CUDA graph, which is slow: its step {reason}"
-            warnings.warn(f"Decoder runs {slow}", stacklevel=3)
-            return EagerRunner(self.model, self.device), slow
-        return GraphRunner(self.model, self.device, self.max_length), path.replace("{}", " in a CUDA graph", 1)
+            self.path = f"the model's own forward with no CUDA graph, which is slow: the model {reason}"
+            warnings.warn(f"Decoder runs {self.path}", stacklevel=3)
+        else:
+            self._runner = GraphRunner(self.model, self.device, self.max_length)
+            self.path = self.path.replace("forward", "forward in a CUDA graph", 1)
 
     def _warm_up(self, progress: bool) -> None:
-        if self.device.type == "cuda" and isinstance(self._runner, FusedRunner):
+        if not isinstance(self._runner, FusedRunner):
+            warm_up(self.model, progress=progress)
+        elif self.device.type == "cuda":
             load_all(self._runner.network.kernels(device_facts(self.device.index)), self.device.index, progress)
 
     @contextmanager

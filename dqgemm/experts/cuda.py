@@ -19,6 +19,7 @@ from dqgemm.gemm.cuda.backend import as_rows, weight_pointers
 from dqgemm.gemm.cuda.plan import candidates, plan_experts
 from dqgemm.gemm.cuda.problem import Gemm, Operands
 from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
+from dqgemm.gemm.cuda.variants import dequantize_kernel
 from dqgemm.quant import WeightFormat
 from dqgemm.runtime import (
     Device,
@@ -189,4 +190,6 @@ def _format_kernels(format: MixtureFormat, dtype: torch.dtype, device: Device, m
         gemms = format.gemms(dtype, math.ceil(tokens_each * format.experts))
         planned += zip(gemms, plan_experts(*gemms, device, multistage), strict=True)
     planned += [(gemm, plan) for gemm in format.gemms(dtype, 1) for plan in candidates(gemm, device, multistage)]
-    return list(dict.fromkeys([DISPATCH, combine_kernel(dtype), *(plan.kernel(gemm) for gemm, plan in planned)]))
+    forward = [DISPATCH, combine_kernel(dtype), *(plan.kernel(gemm) for gemm, plan in planned)]
+    backward = [dequantize_kernel(stack.codec, dtype) for stack in (format.gate_up, format.down)]
+    return list(dict.fromkeys(forward + backward))

@@ -217,7 +217,7 @@ def test_a_step_that_no_graph_can_repeat_is_found(make, reason, simulated):
 @pytest.mark.gpu
 def test_a_model_that_cannot_be_captured_generates_and_says_why():
     model, prompts = quantized("llama", "cuda", torch.float16, **DYNAMIC_ROTARY), padded([4], "cuda")[0]
-    with pytest.warns(UserWarning, match="no CUDA graph, which is slow: its step moves values"):
+    with pytest.warns(UserWarning, match="no CUDA graph, which is slow: the model moves values"):
         decoder = Decoder(model, 1, 1025)
     assert torch.equal(decoder.generate(prompts, 5), model.generate(prompts, max_new_tokens=5))
 
