@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dqgemm.convert.loading import load as load
     from dqgemm.convert.saving import save as save
     from dqgemm.integrations.quantizer import DqgemmConfig as DqgemmConfig
+    from dqgemm.integrations.transformers.export import export as export
     from dqgemm.integrations.transformers.pretrained import from_pretrained as from_pretrained
 
 __version__ = "0.1.0"
@@ -54,6 +55,7 @@ __all__ = [
 # These import transformers or safetensors, which are optional. So `import *` leaves them out.
 _LAZY = {
     "DqgemmConfig": "dqgemm.integrations.quantizer",
+    "export": "dqgemm.integrations.transformers.export",
     "from_pretrained": "dqgemm.integrations.transformers.pretrained",
     "load": "dqgemm.convert.loading",
     "save": "dqgemm.convert.saving",

@@ -1,4 +1,4 @@
-"""Reading checkpoints of every supported format, and writing our own. Nothing here knows a model's architecture."""
+"""Reading and writing checkpoints, in our format and others. Nothing here knows a model's architecture."""
 
 from dqgemm.checkpoints.checkpoint import Checkpoint, Plain, Quantized, Stored
 from dqgemm.checkpoints.errors import CheckpointError, blame

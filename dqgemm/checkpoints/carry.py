@@ -45,6 +45,13 @@ def carry_over(source: Folder, weights: Sequence[Path], out: Path) -> None:
         logger.info("leaving out other copies of the weights: %s", listing(copies))
 
 
+def carry_companions(source: Folder, out: Path) -> None:
+    """Only the tokenizer, processor, code and licence, for a model that may have changed since it was loaded."""
+    templates = [f"{names.CHAT_TEMPLATES}/{path.name}" for path in source.path.glob(f"{names.CHAT_TEMPLATES}/*.jinja")]
+    for name in source.names(*source.companions, *names.LICENCES) + templates:
+        _copy(source, name, out, is_needed=True)
+
+
 def _walk(source: Folder, folder: Path, left_out: Sequence[str], parents: Sequence[Path] = ()) -> Iterator[str]:
     """Relative paths. A folder is not entered if it is left out, outside, unreadable or a link to its own parent."""
     parents = [*parents, folder.resolve()]

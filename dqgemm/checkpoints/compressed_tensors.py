@@ -3,14 +3,29 @@
 They are all row-major. In pack-quantized, int32 words hold codes along the inputs, and zero points along the outputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dqgemm.checkpoints.config import Settings
-from dqgemm.checkpoints.reader import Declared, Decoded, Parts, split_words, word_count
+from dqgemm.checkpoints.foreign_writer import (
+    SMALLEST_GROUP,
+    ForeignWriter,
+    Layer,
+    Layout,
+    Layouts,
+    in_whole_groups,
+    join_words,
+    layers_by_layout,
+    layout_of,
+    whole_group_size,
+)
+from dqgemm.checkpoints.reader import Declared, Decoded, Parts, Scheme, split_words, word_count
 from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, RowMajorReader, block_size, for_each_row
+from dqgemm.quant import QuantizedWeight
+from dqgemm.quant.formats.fp4 import Mxfp4, Nvfp4
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
@@ -103,3 +118,125 @@ def _declared(group: Settings) -> Declared:
     if any(key == "actorder" and str(value).lower() in ("group", "dynamic", "true") for key, value in weights.items):
         required.append("weight_g_idx")
     return Declared(bits, group_size, tuple(required), weight_type, block_rows)
+
+
+class CompressedTensorsWriter(ForeignWriter):
+    def check(self, layer: Layer, scheme: Scheme) -> None:
+        if layer.is_conv1d:
+            raise ValueError("it has no quantized Conv1D, so transformers would leave these layers random: use gptq")
+        if scheme.group_size == -1 or scheme.act_order:
+            return
+        if layer.shape[1] % whole_group_size(layer, scheme.group_size):
+            advice = "" if scheme.weight_type.endswith("fp4") else " or quantize with --group-size -1"
+            multiple = min(scheme.group_size, SMALLEST_GROUP)
+            raise ValueError(f"in groups, a row's length must be a multiple of {multiple}: skip these layers{advice}")
+
+    def encode(self, layer: Layer, weight: QuantizedWeight) -> tuple[Parts, Layout]:
+        if weight.weight_type == "int":
+            return _integer_parts(in_whole_groups(layer, weight))
+        if weight.g_idx is not None:
+            raise ValueError(f"compressed-tensors has no act-order or odd group size for {weight.weight_type}")
+        return _fp8_parts(layer, weight) if weight.weight_type == "fp8" else _fp4_parts(weight)
+
+    def settings(self, layouts: Layouts, floats: list[Layer]) -> dict[str, Any]:
+        groups = {}
+        for index, (layout, layers) in enumerate(layers_by_layout(layouts).items()):
+            # A layer's own name takes precedence over its class.
+            targets = _names(layers) if index else ["Linear"]
+            groups[f"group_{index}"] = {"targets": targets, "format": _format(layout), "weights": _arguments(layout)}
+        first, *others = {_format(layout) for layout in layouts.values()}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "mixed-precision" if others else first,
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": _names(floats),
+        }
+
+    def caveats(self, layer: Layer, layout: Layout) -> Iterator[str]:
+        if layout.act_order:
+            yield "compressed-tensors 0.20, and so transformers and vLLM, refuse act-order (use gptq)"
+        if layer.experts and not layout.symmetric:
+            yield "transformers cannot load experts with zero points (quantize with --symmetric)"
+        if layer.experts and layout.weight_type == "nvfp4":
+            yield "transformers ignores the global scales of NVFP4 experts, and computes wrong results"
+        if layer.experts and layout.weight_type == "fp8":
+            yield "vLLM refuses FP8 experts with 16-bit activations"
+        if _format(layout) == "float-quantized" and layout.group_size != -1:
+            if layer.experts:
+                yield "transformers loads FP8 experts only with a scale for each row (quantize with --group-size -1)"
+            if layout.block_rows == 1:
+                yield "vLLM refuses FP8 in groups (quantize with --group-size -1)"
+
+
+def _integer_parts(weight: QuantizedWeight) -> tuple[Parts, Layout]:
+    layout = layout_of(weight)
+    parts = {"weight_packed": join_words(weight.codes, weight.bits), "weight_scale": weight.scales}
+    parts["weight_shape"] = torch.tensor(weight.codes.shape)
+    if weight.zeros is not None:
+        parts["weight_zero_point"] = join_words(weight.zeros.T, weight.bits).T
+    if layout.act_order:
+        parts["weight_g_idx"] = weight.column_groups()
+    return parts, layout
+
+
+def _fp8_parts(layer: Layer, weight: QuantizedWeight) -> tuple[Parts, Layout]:
+    """Our layout repeats the scale of a tensor or a block for each row. Other kernels need it once again."""
+    scales = weight.scales
+    height = len(scales) if weight.group_size == -1 else weight.group_size
+    shared = scales[::height]
+    # A matrix of zeros would pass for any layout, so it keeps that of its neighbours.
+    if scales.any() and torch.equal(shared.repeat_interleave(height, dim=0)[: len(scales)], scales):
+        scales = shared.flatten() if weight.group_size == -1 else shared
+        layout = layout_of(weight)._replace(block_rows=weight.group_size)
+    elif weight.group_size == Mxfp4.fixed_group_size and _are_e8m0(scales):
+        scales, layout = Mxfp4.scale_bytes(scales), layout_of(weight)._replace(has_e8m0_scales=True)
+    else:
+        weight = in_whole_groups(layer, weight)
+        scales, layout = weight.scales, layout_of(weight)
+    return {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": scales}, layout
+
+
+def _are_e8m0(scales: Tensor) -> bool:
+    return scales.dtype == torch.bfloat16 and torch.equal(Mxfp4.scale_values(Mxfp4.scale_bytes(scales)), scales)
+
+
+def _fp4_parts(weight: QuantizedWeight) -> tuple[Parts, Layout]:
+    parts = {"weight_packed": join_words(weight.codes, weight.bits, torch.uint8)}
+    if weight.global_scales is None:
+        parts["weight_scale"] = Mxfp4.scale_bytes(weight.scales)
+        return parts, layout_of(weight)._replace(has_e8m0_scales=True)
+    divisor = weight.global_scales.unique().reciprocal().float()
+    if len(divisor) > 1 or not divisor.isfinite().all():
+        raise ValueError("compressed-tensors needs one global scale for all rows, and not 0")
+    parts["weight_scale"] = Nvfp4.scale_bytes(weight.scales).view(Nvfp4.scale_type)
+    return {**parts, "weight_global_scale": divisor}, layout_of(weight)
+
+
+def _format(layout: Layout) -> str:
+    if layout.weight_type == "fp8":
+        return "mxfp8-quantized" if layout.has_e8m0_scales else "float-quantized"
+    return "pack-quantized" if layout.weight_type == "int" else f"{layout.weight_type}-pack-quantized"
+
+
+def _arguments(layout: Layout) -> dict[str, Any]:
+    """The inverse of `_declared`."""
+    kind = "int" if layout.weight_type == "int" else "float"
+    arguments = {"type": kind, "num_bits": layout.bits, "symmetric": layout.symmetric, "dynamic": False}
+    if layout.group_size == -1:
+        arguments["strategy"] = "channel" if layout.block_rows == 1 else "tensor"
+    elif layout.block_rows > 1:
+        arguments |= {"strategy": "block", "block_structure": [layout.block_rows, layout.group_size]}
+    elif layout.weight_type == "nvfp4":
+        arguments |= {"strategy": "tensor_group", "group_size": layout.group_size, "scale_dtype": str(Nvfp4.scale_type)}
+    else:
+        arguments |= {"strategy": "group", "group_size": layout.group_size}
+    if layout.has_e8m0_scales:
+        arguments["scale_dtype"] = str(torch.uint8)
+    if layout.act_order:
+        arguments["actorder"] = "group"
+    return arguments
+
+
+def _names(layers: list[Layer]) -> list[str]:
+    return [name for layer in layers for name in layer.spellings]

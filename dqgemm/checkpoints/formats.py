@@ -8,12 +8,13 @@ from typing import Any
 from dqgemm.checkpoints.auto_round import auto_round_reader
 from dqgemm.checkpoints.awq import AwqReader
 from dqgemm.checkpoints.checkpoint import read_tensors
-from dqgemm.checkpoints.compressed_tensors import compressed_tensors_reader
+from dqgemm.checkpoints.compressed_tensors import CompressedTensorsWriter, compressed_tensors_reader
 from dqgemm.checkpoints.config import Settings, read_json
 from dqgemm.checkpoints.errors import blame
 from dqgemm.checkpoints.folder import Folder
+from dqgemm.checkpoints.foreign_writer import ForeignWriter
 from dqgemm.checkpoints.fp8 import Fp8Reader, mxfp8_reader
-from dqgemm.checkpoints.gptq import GptqReader
+from dqgemm.checkpoints.gptq import GptqReader, GptqWriter
 from dqgemm.checkpoints.modelopt import ModelOptReader, modelopt_reader
 from dqgemm.checkpoints.mxfp4 import Mxfp4Reader
 from dqgemm.checkpoints.native import NativeReader
@@ -34,6 +35,7 @@ READERS: dict[str, Callable[[Settings], Reader | None]] = {
     "modelopt": modelopt_reader,
     METHOD: NativeReader,
 }
+WRITERS: dict[str, ForeignWriter] = {"compressed-tensors": CompressedTensorsWriter(), "gptq": GptqWriter()}
 _OTHER_SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
 _SECTIONS = ("quantization_config", "compression_config")
 # Files that may hold quantization settings, each with the method that it implies when it names none.

@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 SHARD_BYTES = 500_000_000  # a shard is held in memory until it is written
 
 
-def check_destination(out: Path, source: Path, force: bool) -> None:
+def check_destination(out: Path, source: Path | None, force: bool) -> None:
     """It first puts back a model that a killed run had moved out of `out`."""
-    target, source = _absolute(out), _absolute(source)
-    if target.is_relative_to(source) or source.is_relative_to(target) or source.is_relative_to(_workshop(target)):
+    target, source = _absolute(out), source and _absolute(source)
+    if source and (target.is_relative_to(source) or any(map(source.is_relative_to, (target, _workshop(target))))):
         raise ValueError(f"{out} overlaps the source {source}: write somewhere else")
     if _workshop(target).exists():
         with _locked_workshop(target):

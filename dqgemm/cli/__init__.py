@@ -5,15 +5,15 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from dqgemm.cli import generate, info, precompile, prepack
+from dqgemm.cli import export, generate, info, precompile, prepack
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="dqgemm", description="Run and prepack language models with int4, int8, FP8 and FP4 weights."
+        prog="dqgemm", description="Run, prepack and export language models with int4, int8, FP8 and FP4 weights."
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, prepack, precompile, info):
+    for command in (generate, prepack, export, precompile, info):
         command.add_parser(subparsers)
     for each in (parser, *subparsers.choices.values()):
         # The flag has no default, because the subcommand's default would undo `dqgemm --traceback COMMAND`.
