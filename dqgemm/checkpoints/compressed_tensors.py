@@ -124,6 +124,8 @@ class CompressedTensorsWriter(ForeignWriter):
     def check(self, layer: Layer, scheme: Scheme) -> None:
         if layer.is_conv1d:
             raise ValueError("it has no quantized Conv1D, so transformers would leave these layers random: use gptq")
+        if scheme.act_order and scheme.weight_type != "int":
+            raise ValueError(f"it has no act-order or odd group size for {scheme.weight_type}")
         if scheme.group_size == -1 or scheme.act_order:
             return
         if layer.shape[1] % whole_group_size(layer, scheme.group_size):
@@ -133,10 +135,14 @@ class CompressedTensorsWriter(ForeignWriter):
 
     def encode(self, layer: Layer, weight: QuantizedWeight) -> tuple[Parts, Layout]:
         if weight.weight_type == "int":
-            return _integer_parts(in_whole_groups(layer, weight))
-        if weight.g_idx is not None:
-            raise ValueError(f"compressed-tensors has no act-order or odd group size for {weight.weight_type}")
-        return _fp8_parts(layer, weight) if weight.weight_type == "fp8" else _fp4_parts(weight)
+            parts, layout = _integer_parts(in_whole_groups(layer, weight))
+        else:
+            parts, layout = _fp8_parts(layer, weight) if weight.weight_type == "fp8" else _fp4_parts(weight)
+        # transformers gives scales the model's dtype only if it does not rename them, and fails on any other dtype.
+        scales = parts["weight_scale"]
+        if layer.stored != layer.name and not layer.experts and scales.itemsize > 1:
+            parts["weight_scale"] = scales.to(layer.dtype) if (scales.to(layer.dtype) == scales).all() else scales
+        return parts, layout
 
     def settings(self, layouts: Layouts, floats: list[Layer]) -> dict[str, Any]:
         groups = {}
@@ -156,6 +162,8 @@ class CompressedTensorsWriter(ForeignWriter):
     def caveats(self, layer: Layer, layout: Layout) -> Iterator[str]:
         if layout.act_order:
             yield "compressed-tensors 0.20, and so transformers and vLLM, refuse act-order (use gptq)"
+        if layer.is_stranded:
+            yield "transformers reads this family's experts only in float, and leaves quantized ones random"
         if layer.experts and not layout.symmetric:
             yield "transformers cannot load experts with zero points (quantize with --symmetric)"
         if layer.experts and layout.weight_type == "nvfp4":

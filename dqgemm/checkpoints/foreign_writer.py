@@ -17,8 +17,13 @@ from dqgemm.quant.groups import contiguous_groups
 
 SMALLEST_GROUP = 32  # the narrowest that GPU kernels take for integers, ours included
 # The layers that vLLM runs as one, and its name for the result.
-FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
-FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
+FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+    **dict.fromkeys(("in_proj_b", "in_proj_a"), "in_proj_ba"),
+}
 
 
 class Layer(NamedTuple):
@@ -27,7 +32,9 @@ class Layer(NamedTuple):
     name: str  # in the model
     stored: str  # in the checkpoint
     shape: Shape
+    dtype: torch.dtype  # of its float weight
     experts: str | None = None  # the module that holds it, if it belongs to an expert
+    is_stranded: bool = False  # it is an expert's, in a family whose experts transformers reads only as whole stacks
     is_conv1d: bool = False
     is_output: bool = False
 

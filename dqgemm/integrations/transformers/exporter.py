@@ -126,11 +126,6 @@ class Exporter:
         for layer, layout in self._layouts.items():
             for caveat in self.writer.caveats(layer, layout):
                 caveats[caveat][layer.experts or layer.name] = None
-        for first, *_ in self._members.values():
-            if first.experts and first in self._layouts and not self._names.merges(first):
-                caveats["transformers reads this family's experts only in float, and leaves them random"][
-                    first.experts
-                ] = None
         for scales in self._global_scales.values():
             if len(set(scales.values())) > 1:
                 caveats["vLLM gives the NVFP4 layers that it fuses one global scale, and computes wrong results"] |= (

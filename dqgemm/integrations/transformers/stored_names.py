@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -18,7 +20,7 @@ from dqgemm.checkpoints.foreign_writer import Layer
 from dqgemm.convert.fused_experts import ExpertsForm, experts_form
 from dqgemm.nn.linear import float_weight, linear_class
 
-_MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class StoredNames:
@@ -33,10 +35,6 @@ class StoredNames:
         # As in save_pretrained: nothing tells whether the original had the prefix that such a rule removes.
         self._saving = [rule.reverse_transform() for rule in self._loading[::-1] if not isinstance(rule, PrefixChange)]
         self.layers = {layer.name: layer for layer in self._layers()}  # all that a format could quantize
-
-    def merges(self, layer: Layer) -> bool:
-        """Whether transformers finds this expert's projection a place among the stacked experts."""
-        return _renamed(f"{layer.stored}.weight", self._loading)[1]
 
     def floats(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """The tensors as save_pretrained would store them. Only those that it fuses wait for each other."""
@@ -54,23 +52,22 @@ class StoredNames:
         output = self._skeleton.get_output_embeddings()
         for name, module in self._skeleton.named_modules():
             if form := experts_form(module):
-                yield from self._projections(name, form)
-            elif base := linear_class(module):
-                rows, columns = float_weight(module).shape
-                yield Layer(name, self._module(name), (rows, columns), None, base is not nn.Linear, module is output)
-            elif _is_router(module):
-                yield Layer(name, self._module(name), module.weight.shape)
+                yield from self._projections(name, form, module.down_proj.dtype)
+            elif (base := linear_class(module)) or _is_router(module):
+                weight = float_weight(module) if base else module.weight
+                layer = Layer(name, self._module(name), weight.shape, weight.dtype)
+                yield layer._replace(is_conv1d=base not in (nn.Linear, None), is_output=module is output)
 
-    def _projections(self, owner: str, form: ExpertsForm) -> Iterator[Layer]:
+    def _projections(self, owner: str, form: ExpertsForm, dtype: torch.dtype) -> Iterator[Layer]:
         stored = self._module(owner)
-        is_like_mixtral = _renamed(f"{stored}.0.w2.weight", self._loading)[1]
-        for prefix in form.prefixes:
-            for expert in range(form.num_experts):
-                for name in form.projections(prefix):
-                    last = _MIXTRAL_PROJECTIONS[name] if is_like_mixtral else name
-                    yield Layer(
-                        f"{owner}.{expert}.{name}", f"{stored}.{expert}.{last}", form.matrix_shape(prefix), owner
-                    )
+        is_like_mixtral, is_usual = (
+            _renamed(f"{stored}.0.{last}.weight", self._loading)[1] for last in ("w2", "down_proj")
+        )
+        is_stranded = not (is_like_mixtral or is_usual or form.weights_on_input)  # Llama 4's get a module of their own
+        for prefix, expert in product(form.prefixes, range(form.num_experts)):
+            for last in form.projections(prefix):
+                names = f"{owner}.{expert}.{last}", f"{stored}.{expert}.{_MIXTRAL[last] if is_like_mixtral else last}"
+                yield Layer(*names, form.matrix_shape(prefix), dtype, owner, is_stranded)
 
     def _module(self, name: str) -> str:
         """A layer keeps the model's name if transformers would rearrange its parts, or not rename them back."""
