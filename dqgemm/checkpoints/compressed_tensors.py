@@ -159,13 +159,17 @@ class CompressedTensorsWriter(ForeignWriter):
             "ignore": _names(floats),
         }
 
-    def caveats(self, layer: Layer, layout: Layout) -> Iterator[str]:
+    def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
         if layout.act_order:
             yield "compressed-tensors 0.20, and so transformers and vLLM, refuse act-order (use gptq)"
         if layer.is_stranded:
             yield "transformers reads this family's experts only in float, and leaves quantized ones random"
+        if layer.experts and layout != usual:
+            yield "transformers reads all experts in one format, and computes wrong results for these"
         if layer.experts and not layout.symmetric:
             yield "transformers cannot load experts with zero points (quantize with --symmetric)"
+        elif not layout.symmetric:
+            yield "transformers 5.27 loads zero points only with CompressedTensorsConfig(dequantize=True)"
         if layer.experts and layout.weight_type == "nvfp4":
             yield "transformers ignores the global scales of NVFP4 experts, and computes wrong results"
         if layer.experts and layout.weight_type == "fp8":

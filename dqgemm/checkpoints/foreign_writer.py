@@ -74,8 +74,8 @@ class ForeignWriter(ABC):
         """The `quantization_config` for these layers, and for those that stay in float."""
 
     @abstractmethod
-    def caveats(self, layer: Layer, layout: Layout) -> Iterator[str]:
-        """What the format allows in this layer, but one of its usual readers does not."""
+    def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
+        """What the format allows in this layer, but one of its readers does not. `usual` is the config's default."""
 
 
 def layout_of(weight: QuantizedWeight) -> Layout:

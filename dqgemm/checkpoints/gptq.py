@@ -107,7 +107,7 @@ class GptqWriter(ForeignWriter):
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
-    def caveats(self, layer: Layer, layout: Layout) -> Iterator[str]:
+    def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
         if not layout.symmetric:
             yield "vLLM refuses GPTQ with zero points (use compressed-tensors, or quantize with --symmetric)"
         if layout.act_order:

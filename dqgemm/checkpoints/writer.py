@@ -104,7 +104,7 @@ def _clear(workshop: Path, target: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
+def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], always_index: bool = False) -> int:
     """Write safetensors shards, named as transformers names them, and return the tensors' size in bytes."""
     shards: list[list[str]] = []
     shard: dict[str, Tensor] = {}
@@ -137,7 +137,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / f"{number}.part").rename(folder / file)
         places.update(dict.fromkeys(names, file))
-    if len(shards) > 1:
+    if len(shards) > 1 or always_index:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
     return total
 

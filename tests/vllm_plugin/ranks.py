@@ -22,22 +22,22 @@ def _prepare(environment):
     os.environ.update(environment)
 
 
-def _call(function, *args, **kwargs):
-    return getattr(import_module("tests.vllm_plugin.worker"), function)(*args, **kwargs)
+def _call(module, function, *args, **kwargs):
+    return getattr(import_module(f"tests.vllm_plugin.{module}"), function)(*args, **kwargs)
 
 
 class Ranks:
-    def __init__(self, count, folder):
-        self.count = count
-        environment = ENVIRONMENT | {"VLLM_CACHE_ROOT": str(folder / "cache")}
+    def __init__(self, count, folder, module="worker", **variables):
+        self.count, self._module = count, module
+        environment = ENVIRONMENT | {"VLLM_CACHE_ROOT": str(folder / "cache")} | variables
         context = multiprocessing.get_context("spawn")
         self._pools = [ProcessPoolExecutor(1, context, _prepare, (environment,)) for _ in range(count)]
         store = (folder / f"store-{count}").as_uri()
-        self._gather([pool.submit(_call, "join", rank, count, store) for rank, pool in enumerate(self._pools)])
+        self._gather([pool.submit(_call, module, "join", rank, count, store) for rank, pool in enumerate(self._pools)])
 
     def call(self, function, *args, **kwargs):
-        """Run a function of worker.py on every rank, and return their results."""
-        return self._gather([pool.submit(_call, function, *args, **kwargs) for pool in self._pools])
+        """Run a function of the ranks' module on every rank, and return their results."""
+        return self._gather([pool.submit(_call, self._module, function, *args, **kwargs) for pool in self._pools])
 
     def close(self):
         for pool in self._pools:

@@ -111,13 +111,15 @@ def export_checkpoint(
 def _write(
     folder: Path, exporter: Exporter, steps: Sequence[Step], settings: dict[str, Any], device: torch.device
 ) -> Summary:
-    written_bytes = write_weights(folder, exporter.tensors(tqdm(steps, desc="Exporting", disable=None), device))
+    tensors = exporter.tensors(tqdm(steps, desc="Exporting", disable=None), device)
+    # Without an index, vLLM would take every safetensors file that was carried over for weights.
+    written_bytes = write_weights(folder, tensors, always_index=any(folder.glob("*.safetensors")))
     config = exporter.config(settings)
     if exporter.writer.side_file:
         write_json(folder / exporter.writer.side_file, config["quantization_config"])
     write_json(folder / "config.json", config)  # last, so that an unfinished folder never looks like a model
     exporter.warn_of_readers()
-    return Summary(exporter.layer_count, written_bytes)
+    return Summary(len({step.name for step in steps if step.scheme}), written_bytes)
 
 
 def _steps_of(model: Any) -> Iterator[Step]:

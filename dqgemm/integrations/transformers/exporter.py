@@ -2,14 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dqgemm.checkpoints.errors import blame, listing
-from dqgemm.checkpoints.foreign_writer import FUSED, Layer, Layouts
+from dqgemm.checkpoints.foreign_writer import FUSED, Layer, Layouts, layers_by_layout
 from dqgemm.checkpoints.formats import WRITERS
 from dqgemm.integrations.transformers.steps import Step
 from dqgemm.integrations.transformers.stored_names import StoredNames
@@ -19,7 +19,9 @@ from dqgemm.quant.header import TENSORS, read_header
 from dqgemm.quant.shards import padded_rows, view_rows
 
 logger = logging.getLogger(__name__)
-_EXPERTS_BIASES = ("gate_up_bias", "down_bias")
+_EXPERTS_BIASES = ("gate_up_bias", "down_bias")  # a QuantExperts' own names
+_UNKNOWN = "other readers build the model from its config, where these have no place"
+_ONE_GLOBAL_SCALE = "vLLM gives the NVFP4 layers that it fuses one global scale, and computes wrong results"
 
 
 class Exporter:
@@ -28,14 +30,11 @@ class Exporter:
     `model` has the quantized modules that `steps` fill, and `skeleton` is the same model in float.
     """
 
-    def __init__(self, format: str, model: Any, skeleton: Any, steps: Sequence[Step]) -> None:
+    def __init__(self, format: str, model: Any, skeleton: Any, steps: Iterable[Step]) -> None:
         self.writer, self._names = WRITERS[format], StoredNames(skeleton)
-        self._layouts: Layouts = {}
+        self._ties, self._float_keys = skeleton.all_tied_weights_keys, skeleton.state_dict().keys()
+        self._layouts: Layouts = {}  # of the layers that are written
         self._global_scales: defaultdict[str, dict[str, float]] = defaultdict(dict)  # by the layer that vLLM makes
-        self._members: defaultdict[str, list[Layer]] = defaultdict(list)  # each module's matrices, in stored order
-        for layer in self._names.layers.values():
-            self._members[layer.experts or layer.name].append(layer)
-        self._ties, self._state = skeleton.all_tied_weights_keys, skeleton.state_dict()
 
         refused: defaultdict[str, dict[str, None]] = defaultdict(dict)
         for step in steps:
@@ -48,50 +47,41 @@ class Exporter:
             raise ValueError(f"{format} cannot hold {reasons}")
 
     def _check(self, model: Any, step: Step) -> None:
-        module, _, last = step.name.rpartition(".")
         if not step.scheme:
-            is_of_experts = module in self._names.layers or (module in self._members and last in _EXPERTS_BIASES)
-            if step.name not in self._state and not is_of_experts:
-                raise ValueError("other readers build the model from its config, which has no such tensor")
+            if step.name not in self._float_keys and not self._owners(step.name):
+                raise ValueError(_UNKNOWN)
             return
         if (kind := type(model.get_submodule(step.name))) not in (QuantLinear, QuantExperts):
             raise ValueError(f"only QuantLinear and QuantExperts are exported, not {kind.__name__}")
-        if not (layers := self._matrices(step.name)):
-            raise ValueError("other readers build the model from its config, which has no such layer")
+        if not (layers := self._matrices(step.name, "") + self._matrices(step.name, "down_")):
+            raise ValueError(_UNKNOWN)
         for layer in layers:
             self.writer.check(layer, step.scheme)
 
-    @property
-    def layer_count(self) -> int:
-        return len({layer.experts or layer.name for layer in self._layouts})
-
     def tensors(self, steps: Iterable[Step], device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Only one step's tensors are held at a time."""
-        floats = []
+        floats: dict[str, Step] = {}
         for step in steps:
             if step.scheme:
                 yield from self._quantized(step.name, step.run(device))
             else:
-                floats.append(step)
-        quantized = {layer.name for layer in self._layouts}
-        others = []
-        for step in floats:
-            module, _, last = step.name.rpartition(".")
-            if last in _EXPERTS_BIASES and module in self._members:
-                layers = self._stack(module, is_down=last == "down_bias")
-                biases = step.run(device)[step.name].cpu().reshape(len(layers), -1)
-                yield from ((f"{layer.stored}.bias", bias.clone()) for layer, bias in zip(layers, biases, strict=True))
-            elif (layer := self._names.layers.get(module)) and (layer.experts or module in quantized):
-                yield f"{layer.stored}.{last}", step.run(device)[step.name].cpu()
-            else:
-                others.append(step)
-        yield from self._names.floats((step.name, step.run(device)[step.name].cpu()) for step in others)
+                floats[step.name] = step
+
+        def load(key: str) -> Tensor:
+            return floats.pop(key).run(device)[key].cpu()
+
+        for key in list(floats):  # a bias must lie beside its weight, and only now is it known which are quantized
+            if (layers := self._owners(key)) and (layers[0].experts or layers[0] in self._layouts):
+                part = "bias" if key.endswith("bias") else "weight"
+                shares = load(key).reshape(len(layers), -1) if key.endswith(_EXPERTS_BIASES) else [load(key)]
+                yield from ((f"{layer.stored}.{part}", own.clone()) for layer, own in zip(layers, shares, strict=True))
+        yield from self._names.floats(list(floats), load)
 
     def _quantized(self, module: str, state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         prefix = next(key for key in state if key.endswith("header")).removesuffix("header")
         tensors: list[Any] = [state.get(prefix + name) for name in TENSORS]
         packed = PackedWeight(read_header(state[f"{prefix}header"]), *tensors)
-        for index, layer in enumerate(self._stack(module, is_down=prefix == f"{module}.down_")):
+        for index, layer in enumerate(self._matrices(module, prefix.removeprefix(f"{module}."))):
             start = index * padded_rows(layer.shape[0])
             weight = unpack(view_rows(packed, start, start + layer.shape[0]))
             with blame(layer.name):
@@ -101,14 +91,17 @@ class Exporter:
                 self._global_scales[f"{parent}.{FUSED[last]}"][layer.name] = float(weight.global_scales[0])
             yield from ((f"{layer.stored}.{name}", part.cpu()) for name, part in parts.items())
 
-    def _matrices(self, module: str) -> list[Layer]:
-        """An expert's projection is a module of its own where the experts could not be stacked."""
-        return [self._names.layers[module]] if module in self._names.layers else self._members.get(module, [])
+    def _matrices(self, module: str, buffer: str) -> list[Layer]:
+        """The layers that a module keeps in a buffer whose name starts so. A linear layer has only itself."""
+        if module in self._names.layers:
+            return [self._names.layers[module]]
+        layers = self._names.experts.get(module, [])
+        return [layer for layer in layers if layer.name.endswith(".down_proj") == buffer.startswith("down_")]
 
-    def _stack(self, module: str, is_down: bool) -> list[Layer]:
-        """The matrices in one packed weight of this module."""
-        layers = self._matrices(module)
-        return [layer for layer in layers if layer.name == module or layer.name.endswith(".down_proj") == is_down]
+    def _owners(self, key: str) -> list[Layer]:
+        """The layers whose float weight or bias this tensor is."""
+        module, _, last = key.rpartition(".")
+        return self._matrices(module, last) if last in ("weight", "bias", *_EXPERTS_BIASES) else []
 
     def config(self, settings: dict[str, Any]) -> dict[str, Any]:
         """config.json, once the tensors are written. `settings` is that of the float model."""
@@ -116,20 +109,19 @@ class Exporter:
         config = {**settings, "quantization_config": self.writer.settings(self._layouts, floats)}
         if any(f"{layer.name}.weight" in self._ties for layer in self._layouts):
             config["tie_word_embeddings"] = False
-            if "text_config" in config:
+            if config.get("text_config"):
                 config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
         return config
 
     def warn_of_readers(self) -> None:
-        """Name the layers that are valid in the format, and that one of its usual readers gets wrong."""
+        """Name the layers that are valid in the format, but that one of its usual readers refuses or gets wrong."""
         caveats: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        usual, *_ = layers_by_layout(self._layouts)
         for layer, layout in self._layouts.items():
-            for caveat in self.writer.caveats(layer, layout):
+            for caveat in self.writer.caveats(layer, layout, usual):
                 caveats[caveat][layer.experts or layer.name] = None
         for scales in self._global_scales.values():
             if len(set(scales.values())) > 1:
-                caveats["vLLM gives the NVFP4 layers that it fuses one global scale, and computes wrong results"] |= (
-                    dict.fromkeys(scales)
-                )
+                caveats[_ONE_GLOBAL_SCALE] |= dict.fromkeys(scales)
         for caveat, names in caveats.items():
             logger.warning("%s: %s", caveat, listing(names, limit=2))

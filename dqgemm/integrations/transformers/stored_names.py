@@ -1,7 +1,7 @@
 """The names that a model's weights have in other tools' checkpoints. This is the way back from names.py."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -35,18 +35,26 @@ class StoredNames:
         # As in save_pretrained: nothing tells whether the original had the prefix that such a rule removes.
         self._saving = [rule.reverse_transform() for rule in self._loading[::-1] if not isinstance(rule, PrefixChange)]
         self.layers = {layer.name: layer for layer in self._layers()}  # all that a format could quantize
+        self.experts: dict[str, list[Layer]] = {}  # each experts module's projections, in the order of its stacks
+        for layer in self.layers.values():
+            if layer.experts:
+                self.experts.setdefault(layer.experts, []).append(layer)
 
-    def floats(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The tensors as save_pretrained would store them. Only those that it fuses wait for each other."""
-        waiting: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in tensors:
+    def floats(self, keys: Iterable[str], load: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Tensors as save_pretrained would store them. Only those that it fuses are loaded together."""
+        rearranged: defaultdict[str, list[str]] = defaultdict(list)
+        for key in keys:
+            module, _, last = key.rpartition(".")
             stored, is_rearranged = _renamed(key, self._saving, reverse=True)
-            if is_rearranged:
-                waiting[stored][key] = tensor
+            if module in self.experts and not self.experts[module][0].is_stranded:
+                # In a quantized checkpoint, transformers finds float experts only if they are stacked.
+                yield f"{self._module(module)}.{last}", load(key)
+            elif is_rearranged:
+                rearranged[stored].append(key)
             else:
-                yield stored, tensor
-        while waiting:
-            yield from revert_weight_conversion(self._skeleton, waiting.popitem()[1]).items()
+                yield stored, load(key)
+        for group in rearranged.values():
+            yield from revert_weight_conversion(self._skeleton, {key: load(key) for key in group}).items()
 
     def _layers(self) -> Iterator[Layer]:
         output = self._skeleton.get_output_embeddings()
