@@ -3,7 +3,8 @@
 They are all row-major. In pack-quantized, int32 words hold codes along the inputs, and zero points along the outputs.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -147,8 +148,8 @@ class CompressedTensorsWriter(ForeignWriter):
     def settings(self, layouts: Layouts, floats: list[Layer]) -> dict[str, Any]:
         groups = {}
         for index, (layout, layers) in enumerate(layers_by_layout(layouts).items()):
-            # A layer's own name takes precedence over its class.
-            targets = _names(layers) if index else ["Linear"]
+            # A layer's own name takes precedence over its class. In vLLM, an output layer is no Linear.
+            targets = _names(layers) if index else ["Linear", *_names(layer for layer in layers if layer.is_output)]
             groups[f"group_{index}"] = {"targets": targets, "format": _format(layout), "weights": _arguments(layout)}
         first, *others = {_format(layout) for layout in layouts.values()}
         return {
@@ -156,7 +157,7 @@ class CompressedTensorsWriter(ForeignWriter):
             "format": "mixed-precision" if others else first,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": _names(floats),
+            "ignore": _ignored(floats, layouts),
         }
 
     def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
@@ -250,5 +251,16 @@ def _arguments(layout: Layout) -> dict[str, Any]:
     return arguments
 
 
-def _names(layers: list[Layer]) -> list[str]:
+def _names(layers: Iterable[Layer]) -> list[str]:
     return [name for layer in layers for name in layer.spellings]
+
+
+def _ignored(floats: list[Layer], layouts: Layouts) -> list[str]:
+    """Experts that are all float share a pattern, because vLLM has names of its own for some families' projections."""
+    quantized = {layer.experts for layer in layouts}
+    names = (
+        rf"re:{re.escape(name.rsplit('.', 2)[0])}\." if layer.experts and layer.experts not in quantized else name
+        for layer in floats
+        for name in layer.spellings
+    )
+    return list(dict.fromkeys(names))

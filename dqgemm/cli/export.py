@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dqgemm.checkpoints.formats import WRITERS
-from dqgemm.cli.options import add_model_options, parse_device, require_transformers
+from dqgemm.cli.options import add_model_options, config_from, parse_device, require_transformers
 
 
 def add_parser(subparsers: Any) -> None:
@@ -24,12 +24,11 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     require_transformers("export")
     from dqgemm.checkpoints.writer import check_destination
-    from dqgemm.integrations.quantizer import requested_config
     from dqgemm.integrations.transformers.export import export_checkpoint
     from dqgemm.integrations.transformers.source import Source
 
     # These two come first, so that nothing is downloaded before a refusal.
-    config = requested_config(args.bits, args.group_size, args.symmetric, args.weight_type)
+    config = config_from(args)
     check_destination(args.out, Path(args.source), args.force)
     source = Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision)
     layers, size = export_checkpoint(source, args.out, args.format, config, args.calibration, args.device, args.force)

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 import dqgemm
 from dqgemm.cli import main
-from tests.checkpoints.writers import float_state
+from tests.checkpoints.test_export import assert_same_bits, export
+from tests.checkpoints.writers import float_state, read_json
 
 ROOT = os.environ.get("DQGEMM_TEST_CHECKPOINTS")
 FOLDERS = sorted(path.parent for path in Path(ROOT).glob("*/expected.safetensors")) if ROOT else []
@@ -55,3 +56,19 @@ def test_weights_are_exact_and_logits_match(folder, device, tmp_path):
         assert distance(model) < 2 * rounding
         if device == "cpu":
             assert distance(dqgemm.from_pretrained(path, dtype=torch.float32)) < rounding
+
+
+@pytest.mark.parametrize("folder", FOLDERS or [None], ids=lambda folder: getattr(folder, "name", "none"))
+def test_an_export_has_the_same_weights_and_the_tool_s_own_tensors(folder, tmp_path):
+    settings = read_json(folder / "config.json").get("quantization_config", {})
+    method, layout = settings.get("quant_method"), settings.get("checkpoint_format", settings.get("format"))
+    export(folder, tmp_path / "out", "--format", "gptq" if method == "gptq" else "compressed-tensors")
+    theirs, ours = (float_state(dqgemm.from_pretrained(path)) for path in (folder, tmp_path / "out"))
+    if "NVFP4" in str(settings.get("quant_algo")):  # the global scale's reciprocal is rounded, and then the product
+        torch.testing.assert_close(ours, theirs, rtol=3 * 2**-24, atol=0)
+    else:
+        assert_same_bits(ours, theirs)
+    if method in ("gptq", "compressed-tensors") and layout not in ("gptq_v2", "int-quantized"):
+        stored = load_file(next(folder.glob("*model*.safetensors")))
+        stored = {key: tensor for key, tensor in stored.items() if not key.endswith(".input_global_scale")}
+        assert_same_bits(load_file(tmp_path / "out" / "model.safetensors"), stored)

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from vllm.model_executor.determinism import batch_invariant
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as float_experts
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import (
     WNA16MoEBackend,
     backend_to_kernel_cls,
@@ -82,6 +83,14 @@ def logits(folder, input_ids, dtype, flags=()):
         for module, method in ((auto_gptq, "AutoGPTQMoEMethod"), (packed_experts, "CompressedTensorsWNA16MoEMethod")):
             enter(patch.object(module, "select_wna16_moe_backend", lambda *args, **options: emulation))
             enter(patch.multiple(getattr(module, method), apply=run_experts, _setup_kernel=lambda *args: None))
+        enter(patch.object(float_experts, "select_unquantized_moe_backend", lambda **options: (None, emulation[1])))
+        enter(
+            patch.multiple(
+                float_experts.UnquantizedFusedMoEMethod,
+                apply=run_experts,
+                process_weights_after_loading=lambda *args: None,
+            )
+        )
         enter(patch.object(auto_gptq, "check_moe_marlin_supports_layer", lambda *args, **options: True))
         enter(patch.object(auto_gptq, "convert_to_wna16_moe_kernel_format", without_zero_points))
         enter(patch.object(fp8, "init_wfp8_a16_linear_kernel", partial(plain_kernel, fp8_weight)))

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -22,6 +21,7 @@ from dqgemm.checkpoints.formats import WRITERS
 from dqgemm.checkpoints.reader import Scheme
 from dqgemm.checkpoints.replacing import check_sub_folders
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
+from dqgemm.convert.progress import progress_bar
 from dqgemm.integrations.quantizer import DqgemmConfig
 from dqgemm.integrations.transformers.exporter import Exporter
 from dqgemm.integrations.transformers.plan import LoadingPlan
@@ -111,7 +111,7 @@ def export_checkpoint(
 def _write(
     folder: Path, exporter: Exporter, steps: Sequence[Step], settings: dict[str, Any], device: torch.device
 ) -> Summary:
-    tensors = exporter.tensors(tqdm(steps, desc="Exporting", disable=None), device)
+    tensors = exporter.tensors(progress_bar(steps, desc="Exporting", unit="tensor"), device)
     # Without an index, vLLM would take every safetensors file that was carried over for weights.
     written_bytes = write_weights(folder, tensors, always_index=any(folder.glob("*.safetensors")))
     config = exporter.config(settings)

@@ -20,7 +20,8 @@ from dqgemm.quant.shards import padded_rows, view_rows
 
 logger = logging.getLogger(__name__)
 _EXPERTS_BIASES = ("gate_up_bias", "down_bias")  # a QuantExperts' own names
-_UNKNOWN = "other readers build the model from its config, where these have no place"
+_UNKNOWN = "other readers build the model from its config, which has no such layers, or gives them other sizes"
+_SKIPPED_EXPERTS = "vLLM passes over quantized experts with biases, such as gpt-oss's, and computes wrong results"
 _ONE_GLOBAL_SCALE = "vLLM gives the NVFP4 layers that it fuses one global scale, and computes wrong results"
 
 
@@ -51,11 +52,16 @@ class Exporter:
             if step.name not in self._float_keys and not self._owners(step.name):
                 raise ValueError(_UNKNOWN)
             return
-        if (kind := type(model.get_submodule(step.name))) not in (QuantLinear, QuantExperts):
-            raise ValueError(f"only QuantLinear and QuantExperts are exported, not {kind.__name__}")
-        if not (layers := self._matrices(step.name, "") + self._matrices(step.name, "down_")):
+        module = model.get_submodule(step.name)
+        if type(module) is QuantLinear:
+            shapes = [(module.out_features, module.in_features)]
+        elif type(module) is QuantExperts:
+            shapes = [(module.hidden_size, module.intermediate_size)] * module.num_experts
+        else:
+            raise ValueError(f"only QuantLinear and QuantExperts are exported, not {type(module).__name__}")
+        if shapes != [layer.shape for layer in self._matrices(step.name, "down_")]:
             raise ValueError(_UNKNOWN)
-        for layer in layers:
+        for layer in self._names.experts.get(step.name) or [self._names.layers[step.name]]:
             self.writer.check(layer, step.scheme)
 
     def tensors(self, steps: Iterable[Step], device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -120,6 +126,8 @@ class Exporter:
         for layer, layout in self._layouts.items():
             for caveat in self.writer.caveats(layer, layout, usual):
                 caveats[caveat][layer.experts or layer.name] = None
+            if layer.experts and f"{layer.experts}.down_proj_bias" in self._float_keys:
+                caveats[_SKIPPED_EXPERTS][layer.experts] = None
         for scales in self._global_scales.values():
             if len(set(scales.values())) > 1:
                 caveats[_ONE_GLOBAL_SCALE] |= dict.fromkeys(scales)
