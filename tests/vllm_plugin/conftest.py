@@ -12,10 +12,10 @@ def started(tmp_path_factory):
         pytest.skip("vLLM is not installed: run make test-vllm")
     folder, groups = tmp_path_factory.mktemp("ranks"), {}
 
-    def group(count):
-        if count not in groups:
-            groups[count] = Ranks(count, folder)
-        return groups[count]
+    def group(count, module="worker", **variables):
+        if (count, module) not in groups:
+            groups[count, module] = Ranks(count, folder, module, **variables)
+        return groups[count, module]
 
     yield group
     for ranks in groups.values():
@@ -35,3 +35,9 @@ def one_rank(started):
 @pytest.fixture
 def two_ranks(started):
     return started(2)
+
+
+@pytest.fixture
+def stock(started):
+    """A rank in which vLLM loads no plugin."""
+    return started(1, "stock", VLLM_PLUGINS="")

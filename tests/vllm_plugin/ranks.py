@@ -27,12 +27,12 @@ def _call(module, function, *args, **kwargs):
 
 
 class Ranks:
-    def __init__(self, count, folder, module="worker", **variables):
+    def __init__(self, count, folder, module, **variables):
         self.count, self._module = count, module
         environment = ENVIRONMENT | {"VLLM_CACHE_ROOT": str(folder / "cache")} | variables
         context = multiprocessing.get_context("spawn")
         self._pools = [ProcessPoolExecutor(1, context, _prepare, (environment,)) for _ in range(count)]
-        store = (folder / f"store-{count}").as_uri()
+        store = (folder / f"store-{module}-{count}").as_uri()
         self._gather([pool.submit(_call, module, "join", rank, count, store) for rank, pool in enumerate(self._pools)])
 
     def call(self, function, *args, **kwargs):
