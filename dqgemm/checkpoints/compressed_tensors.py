@@ -17,6 +17,7 @@ from dqgemm.checkpoints.foreign_writer import (
     Layer,
     Layout,
     Layouts,
+    Release,
     in_whole_groups,
     join_words,
     layers_by_layout,
@@ -160,10 +161,14 @@ class CompressedTensorsWriter(ForeignWriter):
             "ignore": _ignored(floats, layouts),
         }
 
-    def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
+    def caveats(self, layer: Layer, layout: Layout | None, usual: Layout) -> Iterator[str]:
+        if layout is None:
+            if layer.release is Release.MIXTRAL:
+                yield "transformers leaves this family's float experts random in a quantized model"
+            return
         if layout.act_order:
             yield "compressed-tensors 0.20, and so transformers and vLLM, refuse act-order (use gptq)"
-        if layer.is_stranded:
+        if layer.release is Release.STACKS:
             yield "transformers reads this family's experts only in float, and leaves quantized ones random"
         if layer.experts and layout != usual:
             yield "transformers reads all experts in one format, and computes wrong results for these"

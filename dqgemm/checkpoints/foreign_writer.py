@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,15 @@ FUSED = {
 }
 
 
+class Release(Enum):
+    """How a family's released checkpoints store its experts, which decides what its readers can load."""
+
+    STACKS = auto()
+    LLAMA4 = auto()  # stacks, for which transformers has a module of single experts in a quantized model
+    PROJECTIONS = auto()  # such as 3.gate_proj
+    MIXTRAL = auto()  # such as 3.w1
+
+
 class Layer(NamedTuple):
     """A linear layer, or one projection of one expert."""
 
@@ -34,7 +44,7 @@ class Layer(NamedTuple):
     shape: Shape
     dtype: torch.dtype  # of its float weight
     experts: str | None = None  # the module that holds it, if it belongs to an expert
-    is_stranded: bool = False  # it is an expert's, in a family whose experts transformers reads only as whole stacks
+    release: Release | None = None  # if it belongs to an expert
     is_conv1d: bool = False
     is_output: bool = False
 
@@ -74,8 +84,11 @@ class ForeignWriter(ABC):
         """The `quantization_config` for these layers, and for those that stay in float."""
 
     @abstractmethod
-    def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
-        """What the format allows in this layer, but one of its readers does not. `usual` is the config's default."""
+    def caveats(self, layer: Layer, layout: Layout | None, usual: Layout) -> Iterator[str]:
+        """What the format allows in this layer, but one of its readers does not.
+
+        `layout` is None for a float layer, and `usual` is the config's default.
+        """
 
 
 def layout_of(weight: QuantizedWeight) -> Layout:

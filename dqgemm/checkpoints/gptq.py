@@ -107,10 +107,10 @@ class GptqWriter(ForeignWriter):
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
-    def caveats(self, layer: Layer, layout: Layout, usual: Layout) -> Iterator[str]:
-        if not layout.symmetric:
+    def caveats(self, layer: Layer, layout: Layout | None, usual: Layout) -> Iterator[str]:
+        if layout and not layout.symmetric:
             yield "vLLM refuses GPTQ with zero points (use compressed-tensors, or quantize with --symmetric)"
-        if layout.act_order:
+        if layout and layout.act_order:
             yield "vLLM refuses act-order"
 
 

@@ -225,3 +225,36 @@ def test_groups_are_narrowed_until_they_divide_a_row(format, weight_type, out):
         64,
     ]
     assert_same_weights(model, out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("qwen3_moe", "mlp.experts.down_proj"), ("mixtral", "block_sparse_moe.experts.2.w2.weight")],
+)
+def test_float_experts_are_stored_as_vllm_finds_them(kind, key, out):
+    model = dqgemm.quantize_model(w.tiny_model(kind, **SMALL), **ROUNDING, skip=["experts", "lm_head"])
+    dqgemm.export(model, out)
+    assert f"model.layers.0.{key}" in tensors(out)
+    assert r"re:model\.layers\.0\.mlp\.experts\." in settings(out)["ignore"]
+    assert_same_weights(model, out)
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "warning"),
+    [
+        (CT, {}, None),
+        ("gptq", {}, None),
+        ("gptq", {"symmetric": False}, "vLLM refuses GPTQ with zero points"),
+        (CT, {"symmetric": False}, "cannot load experts with zero points"),
+        (CT, {"layer_bits": {"layers.1": 8}}, r"all experts in one format.*: model.layers.1.mlp.experts$"),
+        (CT, {"skip": "experts"}, "float experts random"),
+        (CT, {"weight_type": "fp8"}, "vLLM refuses FP8 experts"),
+        (CT, {"weight_type": "nvfp4", "group_size": 16}, "ignores the global scales"),
+    ],
+)
+def test_what_a_reader_cannot_load_is_warned_of(format, options, warning, out, caplog):
+    dqgemm.export(
+        dqgemm.quantize_model(w.tiny_model("mixtral", intermediate_size=32), **ROUNDING | options), out, format
+    )
+    messages = [record.getMessage() for record in caplog.records if record.name.endswith(".exporter")]
+    assert any(re.search(warning, message) for message in messages) if warning else not messages

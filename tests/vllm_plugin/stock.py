@@ -20,7 +20,7 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import (
     backend_to_kernel_cls,
     convert_to_wna16_moe_kernel_format,
 )
-from vllm.model_executor.layers.quantization import auto_gptq, dequant_linear
+from vllm.model_executor.layers.quantization import auto_gptq
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as packed_experts,
 )
@@ -52,9 +52,7 @@ def without_zero_points(**tensors):
 
 
 def fp8_weight(layer):
-    """vLLM has transposed the codes for its kernels, unless their scales are by block."""
-    if layer.weight_block_size:
-        return dequant_linear._dequantize(layer)
+    """vLLM has transposed the codes for its kernels."""
     return layer.weight.T.float() * layer.weight_scale.reshape(-1, 1)
 
 

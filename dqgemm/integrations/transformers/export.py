@@ -70,7 +70,7 @@ def export(
         exporter = Exporter(format, model, type(model)._from_config(deepcopy(config)), steps)
 
     out, origin = Path(os.path.expanduser(folder)), _origin(model)
-    check_destination(out, origin and origin.path, force)
+    check_destination(out, origin.path if origin else None, force)
     with staged(out, force) as new:
         if origin:
             carry_companions(origin, new)

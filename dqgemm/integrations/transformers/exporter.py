@@ -123,10 +123,11 @@ class Exporter:
         """Name the layers that are valid in the format, but that one of its usual readers refuses or gets wrong."""
         caveats: defaultdict[str, dict[str, None]] = defaultdict(dict)
         usual, *_ = layers_by_layout(self._layouts)
-        for layer, layout in self._layouts.items():
+        for layer in self._names.layers.values():
+            layout = self._layouts.get(layer)
             for caveat in self.writer.caveats(layer, layout, usual):
                 caveats[caveat][layer.experts or layer.name] = None
-            if layer.experts and f"{layer.experts}.down_proj_bias" in self._float_keys:
+            if layout and layer.experts and f"{layer.experts}.down_proj_bias" in self._float_keys:
                 caveats[_SKIPPED_EXPERTS][layer.experts] = None
         for scales in self._global_scales.values():
             if len(set(scales.values())) > 1:

@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from dqgemm.checkpoints.foreign_writer import Layer
+from dqgemm.checkpoints.foreign_writer import Layer, Release
 from dqgemm.convert.fused_experts import ExpertsForm, experts_form
 from dqgemm.nn.linear import float_weight, linear_class
 
@@ -46,8 +46,9 @@ class StoredNames:
         for key in keys:
             module, _, last = key.rpartition(".")
             stored, is_rearranged = _renamed(key, self._saving, reverse=True)
-            if module in self.experts and not self.experts[module][0].is_stranded:
-                # In a quantized checkpoint, transformers finds float experts only if they are stacked.
+            if module in self.experts and self.experts[module][0].release is Release.PROJECTIONS:
+                # In a quantized checkpoint, transformers finds float experts only if they are stacked. vLLM takes
+                # stacks too, except in Mixtral's family.
                 yield f"{self._module(module)}.{last}", load(key)
             elif is_rearranged:
                 rearranged[stored].append(key)
@@ -63,19 +64,22 @@ class StoredNames:
                 yield from self._projections(name, form, module.down_proj.dtype)
             elif (base := linear_class(module)) or _is_router(module):
                 weight = float_weight(module) if base else module.weight
-                layer = Layer(name, self._module(name), weight.shape, weight.dtype)
+                layer = Layer(name, self._module(name), (len(weight), weight.shape[1]), weight.dtype)
                 yield layer._replace(is_conv1d=base not in (nn.Linear, None), is_output=module is output)
 
     def _projections(self, owner: str, form: ExpertsForm, dtype: torch.dtype) -> Iterator[Layer]:
         stored = self._module(owner)
-        is_like_mixtral, is_usual = (
-            _renamed(f"{stored}.0.{last}.weight", self._loading)[1] for last in ("w2", "down_proj")
-        )
-        is_stranded = not (is_like_mixtral or is_usual or form.weights_on_input)  # Llama 4's get a module of their own
+        if _renamed(f"{stored}.0.w2.weight", self._loading)[1]:
+            release = Release.MIXTRAL
+        elif _renamed(f"{stored}.0.down_proj.weight", self._loading)[1]:
+            release = Release.PROJECTIONS
+        else:
+            release = Release.LLAMA4 if form.weights_on_input else Release.STACKS
         for prefix, expert in product(form.prefixes, range(form.num_experts)):
             for last in form.projections(prefix):
-                names = f"{owner}.{expert}.{last}", f"{stored}.{expert}.{_MIXTRAL[last] if is_like_mixtral else last}"
-                yield Layer(*names, form.matrix_shape(prefix), dtype, owner, is_stranded)
+                spelling = _MIXTRAL[last] if release is Release.MIXTRAL else last
+                names = f"{owner}.{expert}.{last}", f"{stored}.{expert}.{spelling}"
+                yield Layer(*names, form.matrix_shape(prefix), dtype, owner, release)
 
     def _module(self, name: str) -> str:
         """A layer keeps the model's name if transformers would rearrange its parts, or not rename them back."""
