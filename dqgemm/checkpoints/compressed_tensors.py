@@ -164,10 +164,10 @@ class CompressedTensorsWriter(ForeignWriter):
     def caveats(self, layer: Layer, layout: Layout | None, usual: Layout) -> Iterator[str]:
         if layout is None:
             if layer.release is Release.MIXTRAL:
-                yield "transformers leaves this family's float experts random in a quantized model"
+                yield "transformers refuses this family's float experts in a quantized model, or leaves them random"
             return
         if layout.act_order:
-            yield "compressed-tensors 0.20, and so transformers and vLLM, refuse act-order (use gptq)"
+            yield "compressed-tensors 0.20, and so transformers and vLLM, refuse act-order"
         if layer.release is Release.STACKS:
             yield "transformers reads this family's experts only in float, and leaves quantized ones random"
         if layer.experts and layout != usual:
@@ -199,7 +199,7 @@ def _integer_parts(weight: QuantizedWeight) -> tuple[Parts, Layout]:
 
 
 def _fp8_parts(layer: Layer, weight: QuantizedWeight) -> tuple[Parts, Layout]:
-    """Our layout repeats the scale of a tensor or a block for each row. Other kernels need it once again."""
+    """Our layout repeats the scale of a tensor or a block for each row, and other kernels need it only once."""
     scales = weight.scales
     height = len(scales) if weight.group_size == -1 else weight.group_size
     shared = scales[::height]

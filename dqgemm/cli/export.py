@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from dqgemm.checkpoints.formats import WRITERS
 from dqgemm.cli.options import add_model_options, config_from, parse_device, require_transformers
+
+FORMATS = ("compressed-tensors", "gptq")  # importing the writers would make every command need safetensors
 
 
 def add_parser(subparsers: Any) -> None:
@@ -14,7 +15,7 @@ def add_parser(subparsers: Any) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a Hugging Face model's name, or its folder")
     add("out", metavar="OUT", type=Path, help="the folder to create")
-    add("--format", choices=WRITERS, default="compressed-tensors", help="what to write (default: %(default)s)")
+    add("--format", choices=FORMATS, default=FORMATS[0], help="what to write (default: %(default)s)")
     add_model_options(add)
     add("--device", type=parse_device, default="cpu", help="where to do the work: cpu, cuda or cuda:N (default: cpu)")
     add("--force", action="store_true", help="replace the model in OUT, and keep its other files")

@@ -247,7 +247,7 @@ def test_float_experts_are_stored_as_vllm_finds_them(kind, key, out):
         ("gptq", {"symmetric": False}, "vLLM refuses GPTQ with zero points"),
         (CT, {"symmetric": False}, "cannot load experts with zero points"),
         (CT, {"layer_bits": {"layers.1": 8}}, r"all experts in one format.*: model.layers.1.mlp.experts$"),
-        (CT, {"skip": "experts"}, "float experts random"),
+        (CT, {"skip": "experts"}, "this family's float experts"),
         (CT, {"weight_type": "fp8"}, "vLLM refuses FP8 experts"),
         (CT, {"weight_type": "nvfp4", "group_size": 16}, "ignores the global scales"),
     ],

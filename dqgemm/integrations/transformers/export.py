@@ -100,9 +100,8 @@ def export_checkpoint(
     with staged(out, force) as new:
         carry_over(source.folder, source.weight_files, new)
         check_sub_folders(out, new)
-        if calibration is not None:  # the float tensors still come from the files, as a GPU may have rounded them
-            calibrated = _steps_of(load_model(source, config, calibration, device, None))
-            steps = [step for step in calibrated if step.scheme] + [step for step in steps if not step.scheme]
+        if calibration is not None:
+            steps = _with_layers_of(load_model(source, config, calibration, device, None), steps)
         settings = {**source.settings, "dtype": str(source.dtype).removeprefix("torch.")}
         settings.pop("torch_dtype", None)
         return _write(new, exporter, steps, settings, device)
@@ -136,6 +135,14 @@ def _steps_of(model: Any) -> Iterator[Step]:
                 scheme = Scheme(format.bits, format.group_size, f"{prefix}g_idx" in own, format.weight_type)
                 yield Step(name, [], partial(_given, own), scheme)
     yield from (Step(key, [], partial(_given, {key: tensor})) for key, tensor in state.items())
+
+
+def _with_layers_of(model: Any, steps: list[Step]) -> list[Step]:
+    """The float tensors still come from the checkpoint, because loading on a GPU may have rounded them."""
+    planned = {step.name for step in steps if step.scheme}
+    own = [step for step in _steps_of(model) if step.scheme and step.name in planned]
+    replaced = {step.name for step in own}
+    return own + [step for step in steps if step.name not in replaced]
 
 
 def _given(state: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
