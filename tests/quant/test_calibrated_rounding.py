@@ -14,8 +14,8 @@ def correlated_inputs(*counts):
     return [torch.randn(count, IN) @ mixing for count in counts]
 
 
-def calibrated(weight, x, *format):
-    return quantize_with_feedback(weight, x.T @ x, len(x), *format)
+def calibrated(weight, x, *format, **options):
+    return quantize_with_feedback(weight, x.T @ x, len(x), *format, **options)
 
 
 def output_error(quantized, weight, x):
@@ -32,6 +32,28 @@ def test_beats_rounding_on_unseen_inputs_in_the_same_format(format, dtype, devic
     assert output_error(result, weight, unseen) < 0.6 * output_error(nearest, weight, unseen)
     assert prepack(result).format == prepack(nearest).format and result.g_idx is None
     assert unpack(prepack(result)) == result and torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("weight_type", ["fp8", "mxfp4", "nvfp4"])
+def test_float_types_beat_rounding_and_stay_finite(weight_type, device):
+    weight = torch.randn(OUT, IN).to(device, torch.bfloat16)
+    x, unseen = (inputs.to(device) for inputs in correlated_inputs(2000, 500))
+    result, nearest = calibrated(weight, x, weight_type=weight_type), quantize(weight, weight_type=weight_type)
+    assert output_error(result, weight, unseen) < 0.6 * output_error(nearest, weight, unseen)
+    assert prepack(result).format == prepack(nearest).format and unpack(prepack(result)) == result
+
+    extreme = (torch.rand(OUT, IN) * 2 - 1).mul(65504).to(device, torch.float16)
+    extreme[:, 128:] = extreme[3] = 0
+    values = dequantize(calibrated(extreme, x, weight_type=weight_type))
+    values = values.half()  # MXFP4 has no scale of zero, but its least is far below float16's range
+    assert values.isfinite().all() and not values[:, 128:].any() and not values[3].any()
+
+
+def test_a_shortfall_moves_the_weight_towards_the_wanted_outputs():
+    weight, x = torch.randn(OUT, IN), torch.randn(4000, IN)
+    wanted = weight + torch.randn(OUT, IN) / 4
+    result = calibrated(weight, x, 8, shortfall=(x @ (wanted - weight).T).T @ x)
+    assert output_error(result, wanted, x) < 0.35 * output_error(calibrated(weight, x, 8), wanted, x)
 
 
 def test_codes_are_those_of_refitting_the_other_columns_after_each():

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from dqgemm.quant.groups import largest_value
 from dqgemm.quant.interleave import deinterleave_codes, deinterleave_records, interleave_codes, interleave_records
 from dqgemm.quant.layout import PANEL_ROWS, SCALE_DTYPES
 
@@ -17,6 +18,10 @@ class Scales(NamedTuple):
     groups: Tensor  # [rows, groups]
     zeros: Tensor | None = None  # uint8 [rows, groups]
     channels: Tensor | None = None  # float64 [rows]: one more factor for each row
+
+    def steps(self) -> Tensor:
+        """float64 [rows, groups]: all that a code's value is multiplied by."""
+        return self.groups.double() if self.channels is None else self.groups * self.channels[:, None]
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,32 @@ class Codec(ABC):
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         """What the codes stand for before scaling, in float32. `zeros` has one for each code."""
 
+    @classmethod
+    @abstractmethod
+    def encode(cls, values: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+        """The inverse of `values`: the nearest uint8 codes."""
+
     @abstractmethod
     def cpp_type(self, scale_type: str) -> str:
         """The format's type in `header`, given that of its scales."""
+
+    @classmethod
+    def candidate_scales(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> list[Scales]:
+        """Those among which calibration chooses for each group. All have the same dtype and the same `channels`."""
+        return [cls.round(weight, bits, group_size, symmetric)[1]]
+
+    @classmethod
+    def nearest_values(cls, values: Tensor, bits: int) -> Tensor:
+        """Round to what some code stands for. It may overwrite `values`, and may leave `value_limits` to the caller."""
+        return cls.values(cls.encode(values, None, bits), None, bits)
+
+    @classmethod
+    def value_limits(cls, scales: Scales, bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each group's least and greatest value that is finite in `dtype` once scaled. This is for a sign bit."""
+        most = (largest_value(dtype) / scales.steps()).float()
+        codes = cls.encode(most.clamp(max=2.0**20), None, bits)
+        greatest = cls.values(codes - (cls.values(codes, None, bits) > most).to(torch.uint8), None, bits)
+        return -greatest, greatest
 
     @classmethod
     def checked_codes(cls, codes: Tensor, bits: int) -> Tensor:

@@ -39,6 +39,8 @@ class Fp4(Codec):
     scale_dtypes = (torch.bfloat16,)
     scales_exactly = True
     scale_type: ClassVar[torch.dtype]  # of the stored bytes
+    largest_scale_byte: ClassVar[int]
+    scale_shifts: ClassVar[tuple[int, ...]]  # the neighbouring bytes that calibration tries
 
     @staticmethod
     @abstractmethod
@@ -51,6 +53,18 @@ class Fp4(Codec):
     @classmethod
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return decode_e2m1(codes)
+
+    @classmethod
+    def encode(cls, values: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+        return encode_e2m1(values)
+
+    @classmethod
+    def candidate_scales(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> list[Scales]:
+        """A larger scale can err less too: it keeps a group out of the wide gap between 4 and 6."""
+        (own,) = super().candidate_scales(weight, bits, group_size, symmetric)
+        bytes = cls.scale_bytes(own.groups).int()
+        neighbours = ((bytes + shift).clamp(0, cls.largest_scale_byte).to(torch.uint8) for shift in cls.scale_shifts)
+        return [own, *(own._replace(groups=cls.scale_values(neighbour)) for neighbour in neighbours)]
 
     @classmethod
     def checked_scales(cls, scales: Tensor) -> Tensor:
@@ -92,7 +106,7 @@ class Mxfp4(Fp4):
 
     name = "mxfp4"
     fixed_group_size, scale_spans, scales_per_record = 32, (32,), 2
-    scale_type = torch.float8_e8m0fnu
+    scale_type, largest_scale_byte, scale_shifts = torch.float8_e8m0fnu, 252, (-1, 1)
 
     @classmethod
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
@@ -100,7 +114,7 @@ class Mxfp4(Fp4):
         magnitudes = group_magnitudes(weight, group_size).float()
         # This is the exponent field, plus 1 where the mantissa is 1.75 or more.
         rounded_up = (magnitudes.view(torch.int32) + (1 << 21)) >> 23
-        scales = cls.scale_values((rounded_up - 2).clamp(0, 252).to(torch.uint8))
+        scales = cls.scale_values((rounded_up - 2).clamp(0, cls.largest_scale_byte).to(torch.uint8))
         return nearest_codes(weight, scales, group_size, encode_e2m1, decode_e2m1), Scales(scales)
 
     def cpp_type(self, scale_type: str) -> str:
@@ -126,7 +140,7 @@ class Nvfp4(Fp4):
     name = "nvfp4"
     fixed_group_size, scale_spans, scales_per_record = 16, (16,), 4
     channel_records = 2
-    scale_type = E4M3
+    scale_type, largest_scale_byte, scale_shifts = E4M3, 126, (-2, -1, 1, 2, 3, 4, 5, 6)
 
     @classmethod
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:

@@ -29,6 +29,10 @@ class Fp8(Codec):
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return decode_e4m3(codes)
 
+    @classmethod
+    def encode(cls, values: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+        return encode_e4m3(values)
+
     def cpp_type(self, scale_type: str) -> str:
         return f"dq::Fp8<{scale_type}, {self.record_span}>"
 

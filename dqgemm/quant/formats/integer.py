@@ -1,5 +1,7 @@
 """int4 and int8: weight = (code - zero point) * scale. Without zero points, each is 2 ** (bits - 1)."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from dqgemm.quant.groups import (
 from dqgemm.quant.layout import HALF_DTYPES
 
 FLOAT16_SCALE_RANGE = (2.0**-13, 2.0**15)  # its normal range, less a binade at either end
+CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0)  # how many steps calibration tries cutting from either end of a group's range
 
 
 class Integer(Codec):
@@ -56,6 +59,31 @@ class Integer(Codec):
     @classmethod
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return codes.float().sub_(2 ** (bits - 1) if zeros is None else zeros)
+
+    @classmethod
+    def encode(cls, values: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+        return values.round().add_(2 ** (bits - 1) if zeros is None else zeros).clamp_(0, 2**bits - 1).to(torch.uint8)
+
+    @classmethod
+    def candidate_scales(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> list[Scales]:
+        low, high = group_ranges(weight, group_width(weight.shape[1], group_size))
+        dtype = scale_dtype(low, high, bits, symmetric)
+        shrinks = [1 - clip / 2 ** (bits - 1) for clip in CLIPS]
+        candidates = []
+        for below, above in zip(shrinks, shrinks, strict=True) if symmetric else product(shrinks, shrinks):
+            scales = choose_scales(low * below, high * above, bits, symmetric, dtype)
+            candidates.append(Scales(scales, None if symmetric else choose_zeros(low * below, scales, bits, False)))
+        return candidates
+
+    @classmethod
+    def nearest_values(cls, values: Tensor, bits: int) -> Tensor:
+        return values.round_()
+
+    @classmethod
+    def value_limits(cls, scales: Scales, bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        zeros = scales.groups.new_full((), 2 ** (bits - 1), dtype=torch.uint8) if scales.zeros is None else scales.zeros
+        lowest, highest = code_limits(scales.groups, zeros, bits, dtype)
+        return lowest - zeros, highest - zeros
 
     def cpp_type(self, scale_type: str) -> str:
         return f"dq::Integer<{self.bits}, {scale_type}, {str(self.has_zeros).lower()}, {self.record_span}>"
