@@ -59,8 +59,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.length < 2:
         parser.error("a window needs at least 2 tokens")
-    if args.calibration and (args.bits == 16 or args.weight_type != "int"):
-        parser.error("--calibration needs int4 or int8 weights")
+    if args.calibration and args.bits == 16:
+        parser.error("--bits 16 leaves the weights in float, so there is nothing to calibrate")
     if args.bits == 16 and args.weight_type != "int":
         parser.error(f"--bits 16 leaves the weights in float, so they cannot be {args.weight_type}")
     if args.bits != 16:

@@ -24,7 +24,7 @@ def add_model_options(add: Callable[..., Any]) -> None:
     add(
         "--calibration",
         metavar="FILE|self",
-        help="fit the weights to a text file, or to text that the model writes; holds the float model in memory",
+        help="fit the weights to a text or JSON Lines file, or the model's own text; holds the float model in memory",
     )
     add("--revision", help="a Hub model's branch, tag or commit")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")

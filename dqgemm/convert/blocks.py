@@ -1,86 +1,104 @@
 """Running a model one block at a time, from a record of how it calls its blocks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from inspect import signature
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dqgemm.convert.model_inputs import ModelInputs
+from dqgemm.convert.residence import moved
+
+HOST = torch.device("cpu")
 
 
 @dataclass
 class Call:
     """One call of a block. Masks and positions are shared with other blocks' calls, so they cost little to keep."""
 
-    args: list[Any]
-    kwargs: dict[str, Any]
-    follower: "Call | None" = None  # the next block's call, whose first argument is None until this one has run
+    arguments: dict[int | str, Any]  # the float model's, by position or keyword
+    slot: int | str | None  # the place of the hidden states among them
+    masks: dict[int, Tensor]
+    device: torch.device | None  # where the block runs, if the call waits on the host
+    exact: Any = None  # as the float model has them
+    drifted: Any = None  # as the quantized blocks before this one leave them
+    follower: "Call | None" = None  # the next block's call, which has no hidden states until this one has run
 
-    def run(self, block: nn.Module, weights: dict[str, Tensor]) -> None:
-        """Run `block` with `weights` in place of its own, and hand the output on."""
-        output = functional_call(block, weights, tuple(_with_own_input(self.args)), self.kwargs, tie_weights=False)
+    def run(self, block: nn.Module, hidden: Any, weights: dict[str, Tensor]) -> Any:
+        """The block's output, with `weights` in place of its own."""
+        arguments = self.arguments if self.slot is None else self.arguments | {self.slot: _own_copy(hidden)}
+        arguments = moved(arguments, self.device)
+        args = tuple(value for key, value in arguments.items() if isinstance(key, int))
+        kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        return _hidden_states(functional_call(block, weights, args, kwargs, tie_weights=False))
+
+    def exact_output(self, block: nn.Module) -> Any:
+        """The float model's. The follower keeps it, so it is computed once."""
+        if not self.follower:
+            return self.run(block, self.exact, {})
+        if self.follower.exact is None:
+            self.follower.exact = self.stored(self.run(block, self.exact, {}))
+        return self.follower.exact
+
+    def advance(self, block: nn.Module, weights: dict[str, Tensor]) -> None:
+        """Hand on the outputs of the float block and of the one with `weights`, and free the inputs."""
         if self.follower:
-            self.follower.args[0] = _hidden_states(output)
+            self.exact_output(block)
+            self.follower.drifted = self.stored(self.run(block, self.drifted, weights))
+        self.arguments, self.exact, self.drifted = {}, None, None
 
+    def stored(self, value: Any, copies: Any = None) -> Any:
+        return moved(value, self.device and HOST, copies)
 
-def block_of(model: nn.Module, name: str) -> str:
-    """The outermost member of a ModuleList or Sequential that holds the layer `name`, or else the layer itself."""
-    parts, module, in_stack = name.split("."), model, False
-    for depth, part in enumerate(parts, 1):
-        in_stack = in_stack or isinstance(module, nn.ModuleList | nn.Sequential)
-        module = module.get_submodule(part)
-        if in_stack and not isinstance(module, nn.ModuleList | nn.ModuleDict):  # those cannot be called
-            return ".".join(parts[:depth])
-    return name
+    def rows(self, x: Tensor) -> Tensor:
+        """[tokens, features], without the padding."""
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[self.masks[len(rows)]] if len(rows) in self.masks else rows
 
 
 def record_calls(
-    model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[Tensor]
+    model: nn.Module, blocks: Iterable[nn.Module], batches: Iterable[ModelInputs], device: torch.device | None
 ) -> dict[nn.Module, list[Call]]:
-    """Run `model` on token ids. Returns the calls of each block that ran, in the order in which to repeat them."""
+    """Run `model`. Returns the calls of each block that ran, in the order in which to repeat them."""
     calls: dict[nn.Module, list[Call]] = {}
+    copies = WeakIdKeyDictionary()  # on the host, of the tensors that several blocks get
     last: tuple[nn.Module, Any] | None = None  # the block that has just run, and its output
 
     def before(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        slot = "hidden_states" if "hidden_states" in kwargs else next(iter(arguments), None)
+        hidden, call = arguments.get(slot), Call({}, slot, masks, device)
+        call.arguments = call.stored({key: None if key == slot else arguments[key] for key in arguments}, copies)
         calls.setdefault(block, [])
         order = list(calls)
-        if last and args and args[0] is last[1] and order.index(last[0]) < order.index(block):
-            call = calls[last[0]][-1].follower = Call([None, *args[1:]], dict(kwargs))
+        if last and hidden is last[1] and order.index(last[0]) < order.index(block):
+            calls[last[0]][-1].follower = call
         else:
-            call = Call(_with_own_input(args), dict(kwargs))
+            call.exact = call.drifted = call.stored(_own_copy(hidden))
         calls[block].append(call)
 
     def after(block: nn.Module, _: Any, output: Any) -> None:
         nonlocal last
         last = block, _hidden_states(output)
 
-    blocks = list(blocks)
-    forward = _token_forward(model, blocks)
     with ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             hooks.enter_context(block.register_forward_hook(after))
         for batch in batches:
-            last = None
-            forward(batch)
+            last, masks = None, batch.masks()
+            batch.passed_to(model)
     return calls
-
-
-def _token_forward(model: Any, blocks: list[nn.Module]) -> Callable[[Tensor], Any]:
-    options: dict[str, Any] = {}
-    if hasattr(model, "get_output_embeddings"):  # transformers: a cache would grow with every repeated call
-        options["use_cache"] = False
-        if "logits_to_keep" in signature(model.forward).parameters and model.get_output_embeddings() not in blocks:
-            options["logits_to_keep"] = 1
-    return lambda tokens: model(tokens, **options)
 
 
 def _hidden_states(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def _with_own_input(args: Iterable[Any]) -> list[Any]:
-    """The arguments with a copy of the first, because a block may add its result to its input in place."""
-    return [arg.clone() if index == 0 and isinstance(arg, Tensor) else arg for index, arg in enumerate(args)]
+def _own_copy(hidden: Any) -> Any:
+    """A block may add its result to its input in place."""
+    return hidden.clone() if isinstance(hidden, Tensor) else hidden

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from dqgemm.convert.earlier_states import accept_float_state
 from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, activate, is_gated
 from dqgemm.nn.experts import QuantExperts, stack_prefixes
+from dqgemm.quant import PackedWeight, shards, to_device
+from dqgemm.quant.header import packed_state
 
 
 class ExpertsForm(NamedTuple):
@@ -109,14 +111,34 @@ def gated_activation(function: Callable[[Tensor], Tensor]) -> str | None:
     return found and found[0]
 
 
-def quantized_experts(module: Any, form: ExpertsForm, scheme: dict[str, Any]) -> QuantExperts:
-    weights = [form.gate_first(prefix, getattr(module, f"{prefix}proj").detach()) for prefix in form.prefixes]
-    biases: dict[str, Any] = {}
+def quantized_experts(
+    module: Any, form: ExpertsForm, scheme: dict[str, Any], calibrated: list[PackedWeight] | None = None
+) -> QuantExperts:
+    """From matrices in the order of `expert_matrices`, or else by rounding the module's weights."""
+    if calibrated is None:
+        first, down = (form.gate_first(prefix, getattr(module, f"{prefix}proj").detach()) for prefix in form.prefixes)
+        experts = QuantExperts.from_float(first, down, **scheme, **form.options)
+    else:
+        options: dict[str, Any] = scheme | form.options | {"device": "meta", "dtype": module.down_proj.dtype}
+        experts = QuantExperts(*form[:3], **options)
+        stacks = calibrated[: -form.num_experts], calibrated[-form.num_experts :]
+        for prefix, matrices in zip(form.prefixes, stacks, strict=True):
+            state = packed_state(prefix, to_device(shards.stack(matrices), module.down_proj.device))
+            experts.load_state_dict(state, strict=False, assign=True)
     if form.has_bias:
         for name, prefix in zip(("gate_up_bias", "down_bias"), form.prefixes, strict=True):
             bias = getattr(module, f"{prefix}proj_bias")
-            biases[name] = nn.Parameter(form.gate_first(prefix, bias.detach()), bias.requires_grad)
-    return QuantExperts.from_float(weights[0], weights[1], **scheme, **form.options, **biases).train(module.training)
+            experts.register_parameter(name, nn.Parameter(form.gate_first(prefix, bias.detach()), bias.requires_grad))
+    return experts.train(module.training)
+
+
+def expert_matrices(experts: QuantExperts) -> list[PackedWeight]:
+    """Views of every expert's gate and up in turn, and then of every expert's down."""
+    return [
+        shards.view_rows(stack, start, start + rows)
+        for stack, rows in zip(experts.packed, (experts.intermediate_size, experts.hidden_size), strict=True)
+        for start in range(0, stack.format.out_features, shards.padded_rows(rows))
+    ]
 
 
 def can_replace_experts(model: nn.Module, name: str) -> bool:

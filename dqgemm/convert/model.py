@@ -3,9 +3,10 @@
 import warnings
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from dqgemm.convert.calibrate import calibrate, check_can_calibrate
+from dqgemm.convert.calibrate import calibrate
 from dqgemm.convert.float_share import report_float_share
 from dqgemm.convert.fused_experts import experts_form, is_fused_experts, quantized_experts, replace_experts
 from dqgemm.convert.model_classes import mark_as_quantized
@@ -40,11 +41,12 @@ def quantize_model(
     skip: Skip | None = None,
     layer_bits: LayerBits | None = None,
     calibration: Calibration | None = None,
+    device: torch.device | str | int | None = None,
     progress: bool = False,
 ) -> Model:
     """Replace every nn.Linear and transformers Conv1D in `model` by a QuantLinear, and return `model`.
 
-    transformers' fused experts modules become QuantExperts, which are always rounded to nearest.
+    transformers' fused experts modules become QuantExperts.
 
     Args:
         weight_type: "int", "fp8", "mxfp4" or "nvfp4". The float types have their own bits, and FP4 its own groups.
@@ -53,8 +55,10 @@ def quantize_model(
             "*_proj"), or a function of (name, layer).
             Layers whose weight is tied to another module's are always left.
         layer_bits: other bits for the layers that match a pattern, such as {"down_proj": 8}.
-        calibration: token ids ([samples, length], or a sequence of 1-D tensors) for which to minimize each linear
-            layer's error, or "self" for text that the model writes. Without it, weights are rounded to nearest.
+        calibration: inputs on which to keep the model's results: token ids ([samples, length], or a sequence of 1-D
+            tensors), batches of keyword arguments, or "self" for text that the model writes. Without it, weights are
+            rounded to nearest.
+        device: where to calibrate, with one block there at a time. The model itself stays where it is.
         progress: show progress bars, in a terminal or a notebook, unless transformers' are switched off.
     """
     if not isinstance(model, nn.Module):
@@ -65,8 +69,8 @@ def quantize_model(
         )
     bits, group_size = resolve_scheme(bits, group_size, weight_type)
     scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "weight_type": weight_type}
-    if calibration is not None:
-        check_can_calibrate(weight_type)
+    if device is not None and calibration is None:
+        raise ValueError("device says where to calibrate, so it needs calibration")
     layer_bits = checked_layer_bits(layer_bits, group_size, weight_type)
     layers, reasons = choose_layers(model, skip)
     check_layer_bits_match(layer_bits, [name for names in layers for name in names])
@@ -76,10 +80,9 @@ def quantize_model(
         return model
     for name, *_ in layers:
         _check_weights(name, model.get_submodule(name))
-    calibrated: dict[str, PackedWeight] = {}
+    calibrated: dict[str, list[PackedWeight]] = {}
     if calibration is not None:
-        linears = {name: schemes[name] for name in schemes if linear_class(model.get_submodule(name))}
-        calibrated = calibrate(model, linears, calibration, progress)
+        calibrated = calibrate(model, schemes, calibration, None if device is None else torch.device(device), progress)
     # Only names are held here, so each float weight is freed as soon as its layer is replaced.
     target = f"int{bits}" if weight_type == "int" else weight_type
     for names in progress_bar(layers, desc=f"Quantizing to {target}", unit="layer", show=progress):
@@ -95,13 +98,13 @@ def quantize_model(
     return model
 
 
-def _converted(source: Any, packed: PackedWeight | None, scheme: dict[str, Any]) -> nn.Module:
+def _converted(source: Any, matrices: list[PackedWeight] | None, scheme: dict[str, Any]) -> nn.Module:
     if form := experts_form(source):
-        return quantized_experts(source, form, scheme)
-    if packed is None:
+        return quantized_experts(source, form, scheme, matrices)
+    if matrices is None:
         layer = QuantLinear.from_float(source, **scheme)
     else:
-        layer = QuantLinear.from_packed(to_device(packed, source.weight.device), dtype=source.weight.dtype)
+        layer = QuantLinear.from_packed(to_device(matrices[0], source.weight.device), dtype=source.weight.dtype)
     layer.bias = source.bias  # the same Parameter: it may be tied, or known to an optimizer
     return layer.train(source.training)
 

@@ -202,7 +202,6 @@ def test_only_a_new_head_may_be_missing(folder):
         ({"group_size": 48}, "group_size must be"),
         ({"weight_type": "fp4"}, "weight_type must be one of"),
         ({"weight_type": "mxfp4", "bits": 8}, "bits must be 4 for mxfp4"),
-        ({"weight_type": "fp8", "calibration": "self"}, "only integer weights"),
         ({"dtype": torch.int8}, "dtype must be"),
         ({"device": "cpu", "device_map": "auto"}, "not both"),
     ],

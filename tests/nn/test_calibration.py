@@ -73,27 +73,50 @@ def inputs_of(model, layer, ids):
     return torch.cat(seen)
 
 
-def assert_fitted(layer, weight, x):
-    expected = dequantize(quantize_with_feedback(weight, x.T @ x, len(x), 4, 32))
+def assert_fitted(layer, weight, x, errors=None):
+    shortfall = None if errors is None else errors.T @ x
+    expected = dequantize(quantize_with_feedback(weight, x.T @ x, len(x), 4, 32, shortfall=shortfall))
     # A tie that falls the other way changes the rest of its row.
     assert (layer.dequantize() == expected).all(1).float().mean() > 0.9
 
 
+def output_of(model, module, ids):
+    seen = []
+    with module.register_forward_hook(lambda _, args, y: seen.append(y[0] if isinstance(y, tuple) else y)):
+        model(ids)
+    return seen[0].flatten(0, -2)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "bloom"])
 @torch.no_grad()
-def test_the_last_block_is_fitted_to_the_quantized_blocks_before_it(kind, device):
-    original, ids = tiny(kind).to(device), tokens()
+def test_each_layer_aims_at_the_float_model_from_the_quantized_layers_before_it(kind, device):
+    original, ids = tiny(kind).to(device), tokens().to(device)
     model = quantize_model(copy.deepcopy(original), group_size=32, calibration=ids)
-    twin = float_twin(copy.deepcopy(original), model)
     last = {name: layer for name, layer in quantized_layers(model).items() if ".2." in name}
     assert len(last) >= 4
-    for name in last:
-        twin.set_submodule(name, original.get_submodule(name))
     for name, layer in last.items():
-        source = twin.get_submodule(name)
-        assert_fitted(
-            layer, source.weight.T if kind == "gpt2" else source.weight, inputs_of(twin, source, ids.to(device))
-        )
+        source, twin = original.get_submodule(name), float_twin(copy.deepcopy(original), model)
+        twin.set_submodule(name, source)
+        weight, x = source.weight.T if kind == "gpt2" else source.weight, inputs_of(twin, source, ids)
+        # Gemma normalizes its last layer's output, so that layer cannot mend the block's.
+        aim = name[: name.index(".2.") + 2] if name == list(last)[-1] and kind != "gemma2" else name
+        exact, drifted = (output_of(each, each.get_submodule(aim), ids) for each in (original, twin))
+        assert_fitted(layer, weight, x, exact - drifted)
+
+
+def test_separate_experts_are_fitted_to_their_own_tokens():
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Sequential(nn.Linear(32, 32)) for _ in range(2))
+
+        def forward(self, x):
+            return torch.cat([expert(x[(x[:, 0] > 0) == index]) for index, expert in enumerate(self.experts)])
+
+    original, x = nn.Sequential(Routed()), torch.randn(200, 32)
+    model = quantize_model(copy.deepcopy(original), group_size=32, calibration={"input": x})
+    for index in range(2):
+        assert_fitted(model[0].experts[index][0], original[0].experts[index][0].weight, x[(x[:, 0] > 0) == index])
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "qwen3_moe"])

@@ -95,13 +95,6 @@ def test_nan_in_a_state_is_refused_by_layer_name(weight_type, buffer, byte, mess
         model.load_state_dict(state)
 
 
-def test_calibration_is_refused_before_anything_changes():
-    model = nn.Sequential(nn.Linear(IN, OUT))
-    with pytest.raises(ValueError, match="only integer weights"):
-        dqgemm.quantize_model(model, weight_type="nvfp4", calibration="self")
-    assert type(model[0]) is nn.Linear
-
-
 def clamped(y):
     gate, up = y.chunk(2, dim=-1)
     return gate.clamp(max=1) * torch.sigmoid(1.7 * gate.clamp(max=1)) * (up.clamp(-1, 1) + 1)

@@ -16,12 +16,13 @@ from dqgemm.checkpoints.carry import carry_over
 from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.replacing import check_sub_folders
 from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
+from dqgemm.convert.fused_experts import expert_matrices
 from dqgemm.convert.progress import progress_bar
 from dqgemm.integrations.quantizer import DqgemmConfig
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.pretrained import calibrated
 from dqgemm.integrations.transformers.source import Source
-from dqgemm.nn import QuantLinear
+from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.quant import PackedWeight, dequantize, to_device
 from dqgemm.quant.blocks import row_blocks
 from dqgemm.quant.shards import view_rows
@@ -81,8 +82,12 @@ def prepack_checkpoint(
     return Summary(source_bytes, packed_bytes, len(layers), meter.errors())
 
 
-def _packed_weights(model: torch.nn.Module) -> dict[str, PackedWeight]:
-    return {name: layer.packed for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+def _packed_weights(model: torch.nn.Module) -> dict[str, list[PackedWeight]]:
+    return {
+        name: [layer.packed] if isinstance(layer, QuantLinear) else expert_matrices(layer)
+        for name, layer in model.named_modules()
+        if isinstance(layer, QuantLinear | QuantExperts)
+    }
 
 
 class _ErrorMeter:

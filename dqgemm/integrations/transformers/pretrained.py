@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from dqgemm.convert import quantize_model
-from dqgemm.convert.calibrate import check_can_calibrate
 from dqgemm.convert.samples import Calibration
 from dqgemm.convert.selection import LayerBits
-from dqgemm.integrations.calibration import calibration_tokens
+from dqgemm.integrations.calibration import read_calibration
 from dqgemm.integrations.quantizer import DqgemmConfig, requested_config
 from dqgemm.integrations.transformers.source import Source
 from dqgemm.quant.layout import SCALE_DTYPES
 
+MOST_FLOAT_SHARE = 0.4
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 _REFUSED = ("subfolder", "variant", "gguf_file", "state_dict", "config", "quantization_config", "output_loading_info")
 
@@ -43,8 +43,9 @@ def from_pretrained(
         bits, group_size, symmetric, weight_type: for a float checkpoint; 4, 128, False and "int" by default. A
             quantized one keeps its own codes and scales, and must agree with the options that are given.
         skip, layer_bits: for a float checkpoint: patterns, as in `quantize_model`.
-        calibration: for a float checkpoint: a text file's path, a list of strings, token ids or "self". The float
-            model is then held on `device` until it is quantized.
+        calibration: for a float checkpoint: a text or JSON Lines file's path, strings, conversations, token ids,
+            batches of keyword arguments or "self". The float model is then held in memory until it is quantized: on
+            `device` if there is room, and otherwise on the CPU, with one block at a time on `device`.
         device: the CPU by default.
         dtype: of the activations and the unquantized weights. By default the checkpoint's, or bfloat16 for a float32
             checkpoint on a GPU.
@@ -73,7 +74,8 @@ def load_model(source: Source, config: DqgemmConfig, calibration: Any, device: A
             stacklevel=3,
         )
     if calibration is not None:
-        return calibrated(source, config, calibration, device, dtype, **options)
+        model = calibrated(source, config, calibration, device, dtype, **options)
+        return model if device is None else model.to(device)
     return _load(source, config, device, dtype, **options)
 
 
@@ -94,23 +96,32 @@ def _load(source: Source, config: DqgemmConfig, device: Any, dtype: Any, **optio
 
 
 def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: Any, dtype: Any, **options: Any) -> Any:
-    check_can_calibrate(config.weight_type)
-    tokens = _tokens(source, calibration)
-    model = _load(source, DqgemmConfig(skip="*"), device, dtype, **options)
+    """The model is left on the CPU if it is too large to be calibrated whole on `device`."""
+    samples = _samples(source, calibration)
+    dtype = _activation_dtype(dtype, source.dtype, options.get("device_map", device))
+    is_whole = device is None or _has_room(torch.device(device), source, dtype)
+    model = _load(source, DqgemmConfig(skip="*"), device if is_whole else None, dtype, **options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):  # quantize_model would leave them all in float
         raise ValueError("calibration needs the float model on one device: pass device instead of this device_map")
     choices = {name: getattr(config, name) for name in ("symmetric", "weight_type", "skip", "layer_bits")}
-    quantize_model(model, config.bits, config.group_size, **choices, calibration=tokens, progress=True)
+    choices |= {"calibration": samples, "device": None if is_whole else device}
+    quantize_model(model, config.bits, config.group_size, **choices, progress=True)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
 
 
-def _tokens(source: Source, calibration: Any) -> Calibration:
+def _has_room(device: torch.device, source: Source, dtype: torch.dtype) -> bool:
+    """Whether the float model leaves most of a GPU's free memory to the hidden states and the Hessians."""
+    size = sum(tensor.numel() for tensor in source.checkpoint.tensors.values()) * dtype.itemsize
+    return device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] * MOST_FLOAT_SHARE
+
+
+def _samples(source: Source, calibration: Any) -> Calibration:
     if source.checkpoint.is_quantized:
         raise ValueError(f"{source.folder.name} is already quantized: calibration needs a float checkpoint")
-    is_text = isinstance(calibration, str | os.PathLike) and calibration != "self"
-    is_text = is_text or (isinstance(calibration, list | tuple) and any(isinstance(item, str) for item in calibration))
-    return calibration_tokens(calibration, source.tokenizer() if is_text else None)
+    if isinstance(calibration, str) and calibration == "self" and not source.folder.names("tokenizer_config.json"):
+        return "self"  # plain text needs no tokenizer
+    return read_calibration(calibration, source.tokenizer)
 
 
 def _activation_dtype(requested: Any, stored: torch.dtype, device_map: Any) -> torch.dtype:

@@ -38,7 +38,8 @@ class Recipe:
     weight_type: str = "int"
     layer_bits: LayerBits = field(default_factory=dict)
     given: dict[str, Any] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
-    calibrated: dict[str, PackedWeight] = field(default_factory=dict)  # the layers that are done already
+    # The matrices of the layers that are done already, in the order in which the steps pack them.
+    calibrated: dict[str, list[PackedWeight]] = field(default_factory=dict)
     observe: Callable[[str, Tensor, PackedWeight], None] | None = None  # sees each float matrix and what it became
 
     @property
@@ -50,10 +51,11 @@ class Recipe:
 
     def pack(self, layer: str, source: Plain, matrix: Tensor) -> PackedWeight:
         bits = self.scheme_of(layer).bits
-        with blame(source.where):
-            packed = self.calibrated.pop(layer, None) or prepack(
-                quantize(matrix, bits, self.group_size, self.symmetric, weight_type=self.weight_type)
-            )
+        if done := self.calibrated.get(layer):
+            packed = done.pop(0)
+        else:
+            with blame(source.where):
+                packed = prepack(quantize(matrix, bits, self.group_size, self.symmetric, weight_type=self.weight_type))
         if self.observe:
             self.observe(layer, matrix, packed)
         return packed
