@@ -50,6 +50,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--bits", type=int, choices=(4, 8, 16), default=4, help="16: leave the weights in float")
     parser.add_argument("--group", type=int, choices=(32, 64, 128, 256, -1), help="-1: per channel; default: 64")
     parser.add_argument("--symmetric", action="store_true")
+    parser.add_argument("--embedding-bits", type=int, choices=(4, 8), help="for the embedding and the output layer")
     parser.add_argument("--calibration", metavar="FILE|self", help="another text than the one that is measured")
     parser.add_argument("--calibration-windows", type=count, default=32)
     parser.add_argument("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="16: a float cache")
@@ -94,6 +95,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         quantize_model(model, args.bits, args.group, **options, progress=True)
         name = f"int{args.bits}" if args.weight_type == "int" else args.weight_type
         weights = f"{name}, group {args.group}, calibration {args.calibration or 'none'}"
+    if args.embedding_bits:
+        quantize_model(model, skip="*", embedding_bits=args.embedding_bits)
+        weights += f", embedding int{args.embedding_bits}"
     for kv_bits in args.kv_bits:
         cache = "float" if kv_bits == 16 else f"int{kv_bits}"
         print(f"weights {weights}; cache {cache}: perplexity {perplexity(model, windows, kv_bits):.2f}", flush=True)

@@ -9,7 +9,7 @@ from dqgemm.convert.float_model import dequantize_model
 from dqgemm.decoder import Decoder
 from dqgemm.gemm.activations import Gate
 from dqgemm.gemm.linear import linear
-from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dqgemm.quant import (
     PackedWeight,
     QuantizedWeight,
@@ -36,6 +36,7 @@ __all__ = [
     "Decoder",
     "Gate",
     "PackedWeight",
+    "QuantEmbedding",
     "QuantExperts",
     "QuantLinear",
     "QuantizedWeight",

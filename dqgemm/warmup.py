@@ -13,6 +13,7 @@ from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.experts.cuda import experts_kernels
 from dqgemm.gemm.cuda.variants import layer_kernels
 from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.nn.tied import Tied
 from dqgemm.quant.layout import HALF_DTYPES
 from dqgemm.runtime import Device, Kernel, device_facts, load_all, wants_multistage
 
@@ -105,6 +106,7 @@ def _activation_dtypes(model: nn.Module) -> list[torch.dtype]:
 
 def _gpu_of(module: nn.Module) -> int | None:
     """Where the module runs. One that accelerate has offloaded has its weights there only during a call."""
+    module = module.source if isinstance(module, Tied) else module
     for tensor in itertools.chain(module.buffers(), module.parameters()):
         if tensor.is_cuda:
             return tensor.get_device()

@@ -11,7 +11,7 @@ from dqgemm.cli.options import add_model_options, config_from, parse_device, par
 from dqgemm.convert.model_classes import packed_parameter_count
 from dqgemm.decoder import Decoder
 from dqgemm.decoder.settings import checked_settings
-from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.nn.packed_module import PackedModule
 
 
 def add_parser(subparsers: Any) -> None:
@@ -108,7 +108,7 @@ def _room_after(prompt_tokens: int, config: Any) -> int:
 def _megabytes(model: Any) -> tuple[float, float]:
     """The model's size if it were all float, and as it is."""
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    layers = [layer for layer in model.modules() if isinstance(layer, QuantLinear | QuantExperts)]
+    layers = [layer for layer in model.modules() if isinstance(layer, PackedModule)]
     packed = sum(buffer.nbytes for layer in layers for buffer in layer.buffers())
     saved = packed_parameter_count(model) * model.dtype.itemsize - packed
     return (size + saved) / 1e6, size / 1e6

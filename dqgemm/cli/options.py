@@ -46,14 +46,19 @@ def add_layer_options(add: Callable[..., Any]) -> None:
         metavar="PATTERN=BITS,...",
         help="other bits for some layers, such as down_proj=8",
     )
+    add("--embedding-bits", type=int, choices=(4, 8), help="also quantize the token embeddings and the output layer")
 
 
 def config_from(args: argparse.Namespace) -> Any:
     """The `DqgemmConfig` that the options of `add_model_options` ask for."""
     from dqgemm.integrations.quantizer import requested_config
 
-    layer_bits = args.layer_bits and dict(args.layer_bits)
-    return requested_config(args.bits, args.group_size, args.symmetric, args.weight_type, args.skip, layer_bits)
+    return requested_config(args.bits, args.group_size, args.symmetric, args.weight_type, *layer_choices(args))
+
+
+def layer_choices(args: argparse.Namespace) -> tuple[Any, ...]:
+    """The options of `add_layer_options`, as `requested_config` takes them."""
+    return args.skip, args.layer_bits and dict(args.layer_bits), args.embedding_bits
 
 
 def parse_patterns(text: str) -> list[str]:

@@ -13,14 +13,20 @@ import torch
 from dqgemm import _C
 from dqgemm.attention.cuda import variants as attention_variants
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
-from dqgemm.cli.options import add_layer_options, parse_any_group_size, parse_positive, require_transformers
+from dqgemm.cli.options import (
+    add_layer_options,
+    layer_choices,
+    parse_any_group_size,
+    parse_positive,
+    require_transformers,
+)
 from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.decoder.network import Network
 from dqgemm.decoder.support import why_unfused
 from dqgemm.experts import kernels as experts_kernels
 from dqgemm.gemm.cuda import variants
 from dqgemm.quant.formats import WEIGHT_TYPES
-from dqgemm.runtime import cache, compile_all, compiler, device_facts, typical_device
+from dqgemm.runtime import cache, ceil_div, compile_all, compiler, device_facts, typical_device
 from dqgemm.runtime.compiler import Job
 from dqgemm.runtime.device import arch_name
 from dqgemm.warmup import module_kernels
@@ -114,8 +120,7 @@ def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:
     from dqgemm.integrations.transformers.stand_in import stand_in
 
     bits, group_size, symmetric, weight_type = (values and values[0] for values in scheme)
-    layer_bits = arguments.layer_bits and dict(arguments.layer_bits)
-    config = requested_config(bits, group_size, symmetric, weight_type, arguments.skip, layer_bits)
+    config = requested_config(bits, group_size, symmetric, weight_type, *layer_choices(arguments))
     source = Source(arguments.model, arguments.trust_remote_code, arguments.allow_pickle, revision=arguments.revision)
     on_gpu = source.dtype if source.dtype in DTYPES.values() else torch.bfloat16  # as from_pretrained chooses
     for dtype in [DTYPES[name] for name in arguments.dtype or ()] or [on_gpu]:
@@ -149,6 +154,6 @@ def parse_arch(text: str) -> str:
 
 
 def parse_head_size(text: str) -> int:
-    if not text.isdecimal() or int(text) not in (*range(8, WIDEST_FOR_ONE_WARP + 1, 8), 288, 576):
-        raise argparse.ArgumentTypeError(f"must be a multiple of 8 up to {WIDEST_FOR_ONE_WARP}, 288 or 576, not {text}")
-    return int(text)
+    if not text.isdecimal() or int(text) not in (*range(1, WIDEST_FOR_ONE_WARP + 1), 288, 576):
+        raise argparse.ArgumentTypeError(f"must be from 1 to {WIDEST_FOR_ONE_WARP}, 288 or 576, not {text}")
+    return ceil_div(int(text), 8) * 8  # attention pads a head to this

@@ -3,6 +3,7 @@
 A hook on such a layer's parent puts back the kind of layer that the state is for. Pickled models name these hooks.
 """
 
+from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any
@@ -26,6 +27,18 @@ def accept_float_state(model: nn.Module, name: str) -> None:
     parent, _, child = name.rpartition(".")
     shell = _emptied(model.get_submodule(name), torch.device("meta"), None)
     model.get_submodule(parent).register_load_state_dict_pre_hook(partial(_restore_experts, child, shell))
+
+
+def accept_float_table(model: nn.Module, name: str, dequantize: Callable[[nn.Module, list[str]], None]) -> None:
+    """Let the embedding with this name, which is about to be packed, turn float again for a state that has it so."""
+    model.register_load_state_dict_pre_hook(partial(_restore_table, name, dequantize))
+
+
+def _restore_table(
+    name: str, dequantize: Callable[..., None], model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any
+) -> None:
+    if (weight := state.get(f"{prefix}{name}.weight")) is not None and not is_marker(weight):
+        dequantize(model, [name])
 
 
 def _pack_linear(child: str, parent: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -14,9 +14,12 @@ from dqgemm.convert.model import Model
 from dqgemm.convert.originals import Originals
 from dqgemm.convert.rollback import unchanged_on_error
 from dqgemm.convert.substitutes import Substitute, outline
+from dqgemm.convert.tables import update_ties
+from dqgemm.nn.embedding import QuantEmbedding
 from dqgemm.nn.experts import RoutedExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.tied import Tied
 from dqgemm.quant.header import METHOD
 
 
@@ -43,18 +46,21 @@ def dequantize_model(model: Model) -> Model:
 def dequantize_layers(model: nn.Module, names: Iterable[str]) -> None:
     """Those of the named modules that are quantized. A layer that has several of the names stays shared."""
     places: defaultdict[Any, list[str]] = defaultdict(list)
-    for name in names:
+    for name in _with_tied_ones(model, list(names)):
         is_in_experts = any(isinstance(parent, RoutedExperts) for parent in _parents(model, name))
         if isinstance(layer := model.get_submodule(name), PackedModule | RoutedExperts) and not is_in_experts:
             check_has_values(name, layer)
             places[layer].append(name)
     originals, has_adapter = Originals(model), any("base_layer" in module._modules for module in model.modules())
-    for layer, aliases in places.items():
+    weights: dict[nn.Module, Any] = {}  # the float weight that each table has become
+    for layer, aliases in sorted(places.items(), key=lambda place: isinstance(place[0], Tied)):
         original = originals.get(aliases[0])
         if original is not None and outline(original) != outline(layer):  # the model was edited after it was built
             original = None
         if isinstance(layer, QuantLinear):
             restored = float_linear(layer, layer.weight.dtype, original)
+        elif isinstance(layer, QuantEmbedding) and (original or layer.embed_scale is None):
+            restored = _float_embedding(layer, original)
         elif form := original and experts_form(original):
             restored = _float_experts(layer, original, form)
         else:
@@ -62,6 +68,8 @@ def dequantize_layers(model: nn.Module, names: Iterable[str]) -> None:
                 f"{aliases[0]} has no float module to go back to, because no transformers model's config describes it. "
                 "Its dequantize() gives its weights"
             )
+        if isinstance(layer, QuantEmbedding | Tied):
+            restored.weight = weights.setdefault(_table_of(layer), restored.weight)
         if has_adapter:  # which trains in place of the model's own weights
             for parameter in set(restored.parameters()) - set(layer.parameters()):
                 parameter.requires_grad_(False)
@@ -71,6 +79,19 @@ def dequantize_layers(model: nn.Module, names: Iterable[str]) -> None:
             add_hook_to_module(restored, hook)
         for name in aliases:
             _put_back(model, name, restored)
+    if weights:
+        update_ties(model)
+
+
+def _with_tied_ones(model: nn.Module, names: list[str]) -> list[str]:
+    """Layers that share a packed weight turn float together."""
+    tables = {_table_of(model.get_submodule(name)) for name in names}
+    modules = model.named_modules(remove_duplicate=False)
+    return list(dict.fromkeys(names + [name for name, module in modules if _table_of(module) in tables]))
+
+
+def _table_of(layer: nn.Module) -> nn.Module:
+    return layer.source if isinstance(layer, Tied) else layer
 
 
 def check_has_values(name: str, layer: nn.Module) -> None:
@@ -85,6 +106,15 @@ def float_linear(layer: QuantLinear, dtype: torch.dtype, original: nn.Module | N
     linear.weight = nn.Parameter(weight if linear_class(linear) is nn.Linear else weight.T.contiguous())
     linear.bias = layer.bias  # type: ignore[assignment]
     return linear.train(layer.training)
+
+
+def _float_embedding(layer: QuantEmbedding, original: nn.Module | None) -> nn.Module:
+    view, sizes = layer.weight, (layer.num_embeddings, layer.embedding_dim, layer.padding_idx)
+    embedding = _empty_copy(original or nn.Embedding(*sizes, device="meta"))
+    embedding.weight = nn.Parameter(layer.dequantize().to(view.dtype))
+    if layer.rounds_scale:
+        embedding._buffers = {"embed_scale": torch.tensor(layer.embed_scale, device=view.device)}
+    return embedding.train(layer.training)
 
 
 def _float_experts(experts: RoutedExperts, original: Any, form: ExpertsForm) -> nn.Module:

@@ -15,7 +15,9 @@ from dqgemm.convert.model import Model
 from dqgemm.convert.rollback import unchanged_on_error
 from dqgemm.convert.saving import EXTRA_STATE, has_extra_state, joined, own_tensors
 from dqgemm.convert.substitutes import put_in
+from dqgemm.convert.tables import update_ties
 from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.tied import Tied
 from dqgemm.quant.header import checked_weight, read_header
 
 ROOT = "root"
@@ -53,7 +55,7 @@ class _Restorer:
         self._check_names(modules)
         extra_states = {}
         for module, prefix in {module: prefix for prefix, module in reversed(modules.items())}.items():
-            if isinstance(module, PackedModule):
+            if isinstance(module, PackedModule) and not isinstance(module, Tied):
                 self._restore_weights(prefix, module)
             for name, own, is_state in own_tensors(module):
                 if name not in _packed_keys(module):
@@ -66,17 +68,19 @@ class _Restorer:
             module.set_extra_state(extra)
 
     def _replace_layers(self) -> None:
-        """A parent comes before its children, which may exist only once it has been replaced."""
+        """A parent comes before its children, which may exist only once it has been replaced. Tied layers come last."""
         holder = self._holder
-        for name, layer in self._manifest["layers"].items():
+        for name, layer in sorted(self._manifest["layers"].items(), key=lambda entry: "table" in entry[1]):
             place, first = (f"{ROOT}.{each}".removesuffix(".") for each in (name, layer["first"]))
             with _blaming(name or "the module"):
                 try:
                     holder.get_submodule(place)
                 except AttributeError:
                     raise ValueError("the skeleton has no such layer") from None
-                put_in(holder, place, layer["kind"], layer["outline"])
+                table = holder[ROOT].get_submodule(layer["table"]) if "table" in layer else None
+                put_in(holder, place, layer["kind"], layer["outline"], table)
             holder.set_submodule(place, holder.get_submodule(first))
+        update_ties(holder)
 
     def _check_names(self, modules: dict[str, nn.Module]) -> None:
         needed: set[str] = set()

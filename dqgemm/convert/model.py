@@ -22,6 +22,7 @@ from dqgemm.convert.selection import (
     choose_layers,
     float_weights,
 )
+from dqgemm.convert.tables import check_embedding_bits, find_tables, quantize_table
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.quant import PackedWeight, to_device
@@ -40,6 +41,7 @@ def quantize_model(
     weight_type: str = "int",
     skip: Skip | None = None,
     layer_bits: LayerBits | None = None,
+    embedding_bits: int | None = None,
     calibration: Calibration | None = None,
     device: torch.device | str | int | None = None,
     progress: bool = False,
@@ -53,8 +55,10 @@ def quantize_model(
         skip: layers to leave in float, instead of the default: the output layers and the experts' routers. Either
             patterns, each of which must match whole parts of some module's dotted name ("lm_head", "layers.0",
             "*_proj"), or a function of (name, layer).
-            Layers whose weight is tied to another module's are always left.
+            Layers whose weight is tied to another module's are left too.
         layer_bits: other bits for the layers that match a pattern, such as {"down_proj": 8}.
+        embedding_bits: 8 or 4, to round the token embeddings and the output layer to integers too, whatever `skip`
+            says. Tied ones stay tied, and are stored once.
         calibration: inputs on which to keep the model's results: token ids ([samples, length], or a sequence of 1-D
             tensors), batches of keyword arguments, or "self" for text that the model writes. Without it, weights are
             rounded to nearest.
@@ -74,14 +78,17 @@ def quantize_model(
     layer_bits = checked_layer_bits(layer_bits, group_size, weight_type)
     layers, reasons = choose_layers(model, skip)
     check_layer_bits_match(layer_bits, [name for names in layers for name in names])
+    check_embedding_bits(embedding_bits)
+    tables = find_tables(model) if embedding_bits else []
+    layers = [names for names in layers if not any(names[0] in table for table in tables)]
     schemes = {names[0]: scheme | {"bits": bits_of(names, layer_bits, bits)} for names in layers}
-    if not layers:
+    if not layers and not tables:
         warnings.warn("Nothing was quantized: every linear layer is skipped, tied or quantized already", stacklevel=2)
         return model
-    for name, *_ in layers:
+    for name, *_ in layers + tables:
         _check_weights(name, model.get_submodule(name))
     calibrated: dict[str, list[PackedWeight]] = {}
-    if calibration is not None:
+    if calibration is not None and layers:
         calibrated = calibrate(model, schemes, calibration, None if device is None else torch.device(device), progress)
     # Only names are held here, so each float weight is freed as soon as its layer is replaced.
     target = f"int{bits}" if weight_type == "int" else weight_type
@@ -92,9 +99,12 @@ def quantize_model(
                 replace_experts(model, name, layer)
             else:
                 model.set_submodule(name, layer)
+    for table in tables:
+        quantize_table(model, table, embedding_bits)
     accept_packed_routers(model)
     report_float_share(model, reasons)
-    mark_as_quantized(model, scheme | ({"layer_bits": layer_bits} if layer_bits else {}))
+    choices = {"layer_bits": layer_bits, "embedding_bits": embedding_bits}
+    mark_as_quantized(model, scheme | {name: choice for name, choice in choices.items() if choice})
     return model
 
 

@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from dqgemm.gemm.activations import is_gated
-from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dqgemm.nn.markers import with_markers
+from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.tied import Tied
 from dqgemm.quant.header import FORMAT_VERSION, METHOD
 
 
@@ -17,8 +19,8 @@ def packed_parameter_count(model: nn.Module) -> int:
     """The elements of the float weights that were packed. They are buffers now, so `parameters()` omits them."""
     total = 0
     for layer in model.modules():
-        if isinstance(layer, QuantLinear):
-            total += layer.out_features * layer.in_features
+        if isinstance(layer, QuantLinear | QuantEmbedding) and not isinstance(layer, Tied):
+            total += layer.packed.format.out_features * layer.packed.format.in_features
         elif isinstance(layer, QuantExperts):
             matrices = 2 + is_gated(layer.activation)
             total += matrices * layer.num_experts * layer.hidden_size * layer.intermediate_size
@@ -48,7 +50,8 @@ def extend_model_class(model_class: Any) -> None:
         if saves_only_adapter or not packed_parameter_count(model):
             return save(model, *args, **kwargs)
         # The layers may have been put in by hand, or by quantize_model on a part of the model.
-        layer = next(layer for layer in model.modules() if isinstance(layer, QuantLinear | QuantExperts))
+        layers = [layer for layer in model.modules() if isinstance(layer, PackedModule)]
+        layer = layers[len(layers) // 2]  # the first and the last may be tables, with bits of their own
         mark_as_quantized(model, {name: getattr(layer, name) for name in ("bits", "group_size", "weight_type")})
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = with_markers(kwargs["state_dict"])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dqgemm.convert import tensor_file
 from dqgemm.convert.substitutes import kind_of, outline
 from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.tied import Tied
 
 EXTRA_STATE = "_extra_state"  # as in a state dict
 
@@ -31,6 +32,8 @@ def save(module: nn.Module, file: str | os.PathLike[str]) -> None:
             dtype = str(part._weight_dtype).removeprefix("torch.") if isinstance(part, PackedModule) else None
             first = first_names.setdefault(part, prefix)
             manifest["layers"][prefix] = {"kind": kind, "outline": outline(part), "dtype": dtype, "first": first}
+            if isinstance(part, Tied):
+                manifest["layers"][prefix]["table"] = _name_of_table(module, prefix, part)
         held = [(name, tensor, is_state) for name, tensor, is_state in own_tensors(part) if tensor is not None]
         if has_extra_state(part):
             if isinstance(extra := part.get_extra_state(), Tensor):
@@ -46,6 +49,13 @@ def save(module: nn.Module, file: str | os.PathLike[str]) -> None:
             stored = manifest["state" if is_state else "other"][key] = first_names.setdefault(_identity(tensor), key)
             tensors.setdefault(stored, tensor)
     tensor_file.write(Path(file).expanduser(), tensors, manifest)
+
+
+def _name_of_table(module: nn.Module, prefix: str, layer: Tied) -> str:
+    for name, part in module.named_modules():
+        if part is layer.source:
+            return name
+    raise ValueError(f"{prefix or 'the module'} is tied to an embedding outside it: save a module that holds both")
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor | None, bool]]:

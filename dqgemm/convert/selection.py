@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dqgemm.convert.earlier_states import accept_packed_state
 from dqgemm.convert.fused_experts import can_replace_experts, experts_form, is_fused_experts
+from dqgemm.nn.embedding import is_plain_embedding
 from dqgemm.nn.linear import float_weight, linear_class
 from dqgemm.quant.formats import check_scheme
 
@@ -123,11 +124,11 @@ def _modules_with(model: nn.Module, attribute: str) -> list[Any]:
 
 def _needed_in_float(model: nn.Module) -> dict[nn.Module, str]:
     """Layers whose conversion would save no memory or time, or would break the model, each with its reason."""
-    owners = Counter(_place(p) for module in model.modules() for p in module.parameters(recurse=False))
+    owners = Counter(place_of(p) for module in model.modules() for p in module.parameters(recurse=False))
     needed: dict[nn.Module, str] = {}
     for module in model.modules():
         weight = module._parameters.get("weight")
-        if weight is not None and owners[_place(weight)] > 1:
+        if weight is not None and owners[place_of(weight)] > 1:
             needed[module] = TIED
         if isinstance(module, nn.MultiheadAttention):
             needed[module.out_proj] = "layers whose parent uses their weight and never calls them"
@@ -140,7 +141,7 @@ def _needed_in_float(model: nn.Module) -> dict[nn.Module, str]:
     return needed
 
 
-def _place(parameter: Tensor) -> object:
+def place_of(parameter: Tensor) -> object:
     """Equal for tied parameters, whether they are one object or share their data."""
     is_stored = type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.data_ptr()
     return (parameter.device, parameter.data_ptr()) if is_stored else id(parameter)
@@ -152,13 +153,13 @@ def is_customized(layer: nn.Module) -> bool:
         return True
     if is_fused_experts(layer):
         return experts_form(layer) is None
+    if isinstance(layer, nn.Embedding):
+        return not is_plain_embedding(layer)
     base: Any = linear_class(layer)
     return type(layer).forward is not base.forward or not layer.state_dict().keys() <= {"weight", "bias"}
 
 
 def float_weights(layer: nn.Module) -> list[Tensor]:
-    return (
-        [stack for stack in layer.parameters() if stack.dim() == 3]
-        if is_fused_experts(layer)
-        else [float_weight(layer)]
-    )
+    if is_fused_experts(layer):
+        return [stack for stack in layer.parameters() if stack.dim() == 3]
+    return [layer.weight.detach() if isinstance(layer, nn.Embedding) else float_weight(layer)]

@@ -7,9 +7,12 @@ from torch import nn
 
 from dqgemm.convert.fused_experts import ExpertsForm, can_replace_experts, experts_form, replace_experts
 from dqgemm.convert.selection import is_customized
+from dqgemm.convert.tables import can_pack
+from dqgemm.nn.embedding import QuantEmbedding
 from dqgemm.nn.experts import QuantExperts, RoutedExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
 from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.tied import tied_to
 
 
 class Substitute(nn.Module):
@@ -34,17 +37,23 @@ def outline(module: Any) -> dict[str, Any]:
     if isinstance(module, QuantLinear) or linear_class(module):
         rows, columns = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
         return {"in_features": columns, "out_features": rows, "bias": module.bias is not None}
+    if isinstance(module, nn.Embedding):
+        return {"num_embeddings": module.num_embeddings, "embedding_dim": module.embedding_dim}
     if experts := module if isinstance(module, RoutedExperts) else experts_form(module):
         fields = "num_experts", "hidden_size", "intermediate_size", "activation", "weights_on_input"
         return {field: getattr(experts, field) for field in fields} | {"gate": list(experts.gate)}
     return module.outline() if isinstance(module, Substitute) else {}
 
 
-def put_in(model: nn.Module, name: str, kind: str, wanted: dict[str, Any]) -> None:
-    """Make the module with this name one of the class `kind`. A new one is on the meta device."""
+def put_in(model: nn.Module, name: str, kind: str, wanted: dict[str, Any], table: Any = None) -> None:
+    """Make the module with this name one of the class `kind`. A new one is on the meta device, or tied to `table`."""
     source: Any = model.get_submodule(name)
     if kind_of(source) == kind:
         pass
+    elif table is not None and can_pack(source) and source.weight.shape == table.weight.shape:
+        model.set_submodule(name, tied_to(table, source))
+    elif kind == "QuantEmbedding" and isinstance(source, nn.Embedding) and can_pack(source):
+        model.set_submodule(name, QuantEmbedding.like(source))
     elif kind == "QuantLinear" and linear_class(source):
         _put_in_linear(model, name)
     elif kind == "QuantExperts" and experts_form(source):

@@ -17,7 +17,7 @@ from dqgemm.experts.cuda import experts_kernels
 from dqgemm.experts.kernels import CHOOSE_EXPERTS, score_kernel
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
-from dqgemm.nn import QuantLinear
+from dqgemm.nn import QuantEmbedding, QuantLinear
 from dqgemm.runtime import Device, Kernel, wants_multistage
 
 
@@ -70,10 +70,9 @@ class Network:
     def __init__(self, model: Any, max_length: int, pages: int, kv_bits: int | None) -> None:
         family = FAMILIES[type(model).__name__]
         body = model.get_submodule(family.body)
-        self.embedding: Tensor = body.embed_tokens.weight.detach()
-        self.dtype = dtype = self.embedding.dtype
-        self.embedding_scale = body.embed_tokens.embed_scale.to(dtype) if family.scales_embedding else None
-        positions = torch.arange(max_length, device=self.embedding.device)[None]
+        self.embed, weight = _lookup(body.embed_tokens, family), body.embed_tokens.weight
+        self.dtype = dtype = weight.dtype
+        positions = torch.arange(max_length, device=weight.device)[None]
 
         @functools.cache
         def rotary(*layer_type: str) -> Rotary:
@@ -94,10 +93,6 @@ class Network:
         self.hidden_size: int = body.config.hidden_size
         self.vocabulary: int = model.lm_head.out_features
 
-    def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
-        rows = torch.index_select(self.embedding, 0, ids, out=out)
-        return rows if self.embedding_scale is None else rows.mul_(self.embedding_scale)
-
     def hidden_states(self, residual: Tensor, batch: Batch) -> Tensor:
         """The output layer's input for the embedded tokens [requests x new tokens, hidden], which are overwritten."""
         pending = None
@@ -110,6 +105,13 @@ class Network:
         parts: list[Any] = [part for branch in self.branches for part in branch if part]
         parts += [self.final_norm, self.head] if isinstance(self.head, Projection) else [self.final_norm]
         return list(dict.fromkeys(kernel for part in parts for kernel in part.kernels(self.dtype, device)))
+
+
+def _lookup(embedding: Any, family: Family) -> Callable[..., Tensor]:
+    """A function of token ids and, optionally, `out`."""
+    if not (family.scales_embedding or isinstance(embedding, QuantEmbedding)):
+        return functools.partial(torch.index_select, embedding.weight.detach(), 0)
+    return lambda ids, out=None: embedding.forward(ids) if out is None else out.copy_(embedding.forward(ids))
 
 
 def _mlp(module: Any, family: Family, dtype: torch.dtype) -> Mlp | RoutedMlp:

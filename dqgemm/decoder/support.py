@@ -12,13 +12,14 @@ from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.families import FAMILIES, Family
 from dqgemm.decoder.kernels import VECTOR, WIDEST
 from dqgemm.experts.router import MOST_CHOICES
-from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.nn import QuantEmbedding, QuantExperts, QuantLinear
+from dqgemm.nn.embedding import is_plain_embedding
+from dqgemm.nn.tied import TiedLinear
 from dqgemm.quant.layout import FLOAT_DTYPES, HALF_DTYPES
 
 # The classes of modules that do not come from transformers, by their attribute's name.
 _CLASSES: dict[str, tuple[type, ...]] = {
-    "lm_head": (nn.Linear, QuantLinear),
-    "embed_tokens": (nn.Embedding,),
+    "lm_head": (nn.Linear, QuantLinear, TiedLinear),
     "layers": (nn.ModuleList,),
     "experts": (QuantExperts,),
 }
@@ -74,7 +75,10 @@ def _is_known(role: str, module: nn.Module, family: Family) -> bool:
         return type(module) is QuantLinear
     if role == family.activation:
         return not module.state_dict() and gated_activation(module) is not None
-    if role in _CLASSES and not (role == "embed_tokens" and family.scales_embedding):
+    if role == "embed_tokens":
+        is_scaled = getattr(module, "embed_scale", None) is not None
+        return is_scaled == family.scales_embedding and (type(module) is QuantEmbedding or is_plain_embedding(module))
+    if role in _CLASSES:
         return type(module) in _CLASSES[role]
     return _is_stock(module) or type(module) is nn.Dropout
 

@@ -16,8 +16,10 @@ from dqgemm.convert.originals import Originals, unwrapped
 from dqgemm.convert.rollback import unchanged_on_error
 from dqgemm.integrations import expert_adapters, merging
 from dqgemm.integrations.expert_adapters import float_stacks, looking_like_float, note_float_form
+from dqgemm.nn.embedding import QuantEmbedding
 from dqgemm.nn.experts import RoutedExperts
 from dqgemm.nn.linear import QuantLinear
+from dqgemm.nn.packed_module import PackedModule
 
 
 def register(tuner_class: Any, wrapper_class: Any, model_class: Any, config_class: Any) -> None:
@@ -108,7 +110,7 @@ def _replaced_layers(model: nn.Module, config: Any) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if isinstance(module, QuantLinear | RoutedExperts)
+        if isinstance(module, PackedModule | RoutedExperts)
         and _lies_in(name, targets)
         and not _lies_in(name, ["modules_to_save"])
     ]
@@ -127,7 +129,8 @@ def _packed_targets(model: nn.Module, config: Any) -> tuple[list[str], list[str]
     if experts:
         config = _as_for_float_experts(config, model, experts.values())
     stacks = [f"{name}.{stack}" for name, module in experts.items() for stack in float_stacks(module)]
-    weights = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, QuantLinear)]
+    with_weight = QuantLinear | QuantEmbedding
+    weights = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, with_weight)]
     # The experts' biases are parameters here too, but under other names and in another order.
     biases = [f"{stack}_bias" for stack in stacks if _has_biases(experts[stack.rpartition(".")[0]])]
     adapted = getattr(config, "target_parameters", None) or ()

@@ -13,8 +13,10 @@ from dqgemm.convert.rollback import unchanged_on_error
 from dqgemm.convert.rounding_again import rounded_like
 from dqgemm.experts.adapted import Update
 from dqgemm.integrations.expert_adapters import updates_of
-from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dqgemm.nn.experts import RoutedExperts, stack_prefixes
+from dqgemm.nn.packed_module import PackedModule
+from dqgemm.nn.tied import Tied
 from dqgemm.quant import PackedWeight, dequantize
 from dqgemm.quant.shards import padded_rows, stack, view_rows
 
@@ -63,7 +65,7 @@ class _Rounding:
 def _wrappers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """PEFT's layers around quantized ones, with the outer ones first."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if "base_layer" in module._modules and isinstance(module.get_base_layer(), QuantLinear | RoutedExperts):
+        if "base_layer" in module._modules and isinstance(module.get_base_layer(), PackedModule | RoutedExperts):
             yield name, module
 
 
@@ -73,6 +75,8 @@ def _merge_and_unwrap(model: nn.Module, wrappers: dict[str, Any], adapters: list
         layer = wrapper.get_base_layer()
         check_has_values(name, layer)
         try:
+            if isinstance(layer, QuantEmbedding | Tied):
+                raise ValueError(f"a packed embedding is not rounded again. {EXACT_WAY}")
             if isinstance(layer, QuantLinear):
                 _merge_linear(wrapper, layer, adapters, rounding)
             elif updates := updates_of(wrapper, wrapper.active_adapters if adapters is None else adapters):

@@ -15,7 +15,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
 from dqgemm.checkpoints.native import NativeReader, check_version
+from dqgemm.convert.float_model import dequantize_model
 from dqgemm.convert.selection import LayerBits, checked_layer_bits
+from dqgemm.convert.tables import check_embedding_bits
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.steps import Recipe, Step
 from dqgemm.quant.formats import resolve_scheme
@@ -34,6 +36,7 @@ class DqgemmConfig(QuantizationConfigMixin):
     # For pickles that lack them.
     weight_type = "int"
     layer_bits: dict[str, int] | None = None
+    embedding_bits: int | None = None
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class DqgemmConfig(QuantizationConfigMixin):
         *,
         weight_type: str = "int",
         layer_bits: LayerBits | None = None,
+        embedding_bits: int | None = None,
     ) -> None:
         bits, group_size = resolve_scheme(bits, group_size, weight_type)
         if callable(skip):
@@ -52,6 +56,8 @@ class DqgemmConfig(QuantizationConfigMixin):
         self.bits, self.group_size, self.symmetric, self.weight_type = bits, group_size, symmetric, weight_type
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
         self.layer_bits = checked_layer_bits(layer_bits, group_size, weight_type) or None
+        check_embedding_bits(embedding_bits)
+        self.embedding_bits = embedding_bits
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -67,7 +73,7 @@ class DqgemmConfig(QuantizationConfigMixin):
 
     def recipe(self) -> Recipe:
         options = self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, self.layer_bits or {}
-        return Recipe(*options, getattr(self, "given", {}))
+        return Recipe(*options, self.embedding_bits, getattr(self, "given", {}))
 
     @classmethod
     def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
@@ -87,10 +93,11 @@ def requested_config(
     weight_type: str | None = None,
     skip: str | Iterable[str] | None = None,
     layer_bits: LayerBits | None = None,
+    embedding_bits: int | None = None,
 ) -> DqgemmConfig:
     """None stands for an option that was not given. A quantized checkpoint must agree with the others."""
     options = {"weight_type": weight_type, "bits": bits, "group_size": group_size, "symmetric": symmetric}
-    choices = {"skip": skip, "layer_bits": layer_bits}
+    choices = {"skip": skip, "layer_bits": layer_bits, "embedding_bits": embedding_bits}
     given: dict[str, Any] = {name: value for name, value in (options | choices).items() if value is not None}
     config = DqgemmConfig(**given)
     config.given = given
@@ -144,6 +151,10 @@ class DqgemmQuantizer(HfQuantizer):
         self._checkpoint = self._loader = self._model = None
         model._weight_conversions = []  # the model must not keep our loader, which save_pretrained could not undo
         return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """What transformers' `model.dequantize()` calls."""
+        return dequantize_model(model) if dtype is None else dequantize_model(model.to(dtype))
 
     def is_serializable(self) -> bool:
         return True

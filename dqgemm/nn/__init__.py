@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import Any
 
+from dqgemm.nn.embedding import QuantEmbedding
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear
 
-__all__ = ["QuantExperts", "QuantLinear", "quantize_model"]
+__all__ = ["QuantEmbedding", "QuantExperts", "QuantLinear", "quantize_model"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""What QuantLinear and QuantExperts share: packed weights kept as ordinary buffers."""
+"""What the quantized layers share: packed weights kept as ordinary buffers."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -148,7 +148,7 @@ def bias_parameter(bias: Tensor) -> nn.Parameter:
 def refuse_act_order(stacks: Iterable[PackedWeight]) -> None:
     for stack in stacks:
         if stack.columns is not None or stack.g_idx is not None:
-            raise ValueError("stacked experts cannot have act-order (columns and g_idx)")
+            raise ValueError("embeddings and stacked experts cannot have act-order (columns and g_idx)")
 
 
 def _is_readable(tensor: Tensor) -> bool:

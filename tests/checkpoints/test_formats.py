@@ -158,15 +158,14 @@ def test_experts_that_cannot_be_stacked_run_one_by_one(folder, odd_one):
         assert isinstance(first[0].up_proj, dqgemm.QuantLinear) and isinstance(second, dqgemm.QuantExperts)
 
 
-def test_a_quantized_output_layer_is_untied_and_a_quantized_embedding_is_expanded(folder):
+def test_a_quantized_output_layer_is_untied_and_a_quantized_embedding_stays_packed(folder):
     exact = {"dtype": torch.float32}
     twin = quantized_checkpoint(folder, scheme=lambda _: exact, also=("lm_head", "model.embed_tokens"))
     w.edit_config(folder, tie_word_embeddings=True)
-    with pytest.warns(UserWarning, match="embed_tokens.weight is dequantized"):
-        for model in both_ways(folder):
-            model.tie_weights()
-            assert isinstance(model.lm_head, dqgemm.QuantLinear)
-            assert_same_model(model, twin)
+    for model in both_ways(folder):
+        model.tie_weights()
+        assert type(model.lm_head) is dqgemm.QuantLinear and type(model.model.embed_tokens) is dqgemm.QuantEmbedding
+        assert_same_model(model, twin)
 
 
 def test_awq_activation_scales_are_applied(folder):

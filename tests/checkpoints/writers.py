@@ -173,7 +173,7 @@ def float_state(model):
     """The state dict that the model would have without quantized layers."""
     state = dict(model.named_parameters(remove_duplicate=False))
     for name, layer in model.named_modules():
-        if isinstance(layer, dqgemm.QuantLinear):
+        if isinstance(layer, dqgemm.QuantLinear | dqgemm.QuantEmbedding):
             state[f"{name}.weight"] = layer.dequantize()
         elif isinstance(layer, dqgemm.QuantExperts):
             state[f"{name}.gate_up_proj"], state[f"{name}.down_proj"] = layer.dequantize()

@@ -38,7 +38,7 @@ def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
     gpu.index = card
     for requests, tokens, capacity in [(1, 1, 64), (3, 1, 40_000), (1, 8, 2000), (2, 3000, 4096), (1, 9000, 40_000)]:
         lengths, pages = torch.zeros(requests).int(), torch.zeros(requests, capacity // PAGE_SIZE).int()
-        network.hidden_states(network.embedding.new_empty(requests * tokens, 128), Batch(lengths, pages))
+        network.hidden_states(torch.empty(requests * tokens, 128, dtype=network.dtype), Batch(lengths, pages))
     launched, listed = {launched.kernel for launched in gpu.launches()}, set(network.kernels(gpu.device))
     assert launched <= listed
     assert all(kernel.source.startswith("gemm/") for kernel in listed - launched)  # more sizes would reach these too

@@ -34,6 +34,7 @@ from dqgemm.integrations.transformers.steps import (
     placeholder_options,
     stored_state,
 )
+from dqgemm.integrations.transformers.tables import plan_tables
 from dqgemm.nn import QuantLinear
 from dqgemm.nn.linear import float_weight, linear_class
 from dqgemm.quant import PackedWeight, dequantize
@@ -62,6 +63,8 @@ class LoadingPlan:
         else:
             self._chosen, reasons = _layers_to_quantize(model, recipe)
         try:
+            bits = recipe.given.get("embedding_bits") if checkpoint.is_quantized else recipe.embedding_bits
+            self.steps += (tables := plan_tables(model, self._weights, recipe, bits))
             for name, module in list(model.named_modules()):
                 if (form := experts_form(module)) and can_replace_experts(model, name):
                     self.steps += plan_experts(model, name, form, self._weights, recipe, name in self._chosen)
@@ -77,7 +80,7 @@ class LoadingPlan:
         accept_packed_routers(model)
         if checkpoint.is_quantized:
             with blame(checkpoint.folder):
-                check_given_options(recipe.given, self.steps)
+                check_given_options(recipe.given, self.steps[len(tables) :])
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
         packed = {step.name for step in self.steps if step.scheme}  # their biases stay in float for no such reason
         report_float_share(model, {name: reason for name, reason in reasons.items() if name not in packed})

@@ -29,6 +29,7 @@ def from_pretrained(
     weight_type: str | None = None,
     skip: str | Iterable[str] | None = None,
     layer_bits: LayerBits | None = None,
+    embedding_bits: int | None = None,
     calibration: Any = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -43,6 +44,8 @@ def from_pretrained(
         bits, group_size, symmetric, weight_type: for a float checkpoint; 4, 128, False and "int" by default. A
             quantized one keeps its own codes and scales, and must agree with the options that are given.
         skip, layer_bits: for a float checkpoint: patterns, as in `quantize_model`.
+        embedding_bits: 8 or 4, to quantize the token embeddings and the output layer of any checkpoint that has them
+            in float.
         calibration: for a float checkpoint: a text or JSON Lines file's path, strings, conversations, token ids,
             batches of keyword arguments or "self". The float model is then held in memory until it is quantized: on
             `device` if there is room, and otherwise on the CPU, with one block at a time on `device`.
@@ -53,7 +56,7 @@ def from_pretrained(
         options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
             the model's config.
     """
-    config = requested_config(bits, group_size, symmetric, weight_type, skip, layer_bits)
+    config = requested_config(bits, group_size, symmetric, weight_type, skip, layer_bits, embedding_bits)
     if device is not None and "device_map" in options:
         raise ValueError("pass device or device_map, not both")
     if unsupported := [key for key in options if key in _REFUSED]:
@@ -103,7 +106,8 @@ def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: A
     model = _load(source, DqgemmConfig(skip="*"), device if is_whole else None, dtype, **options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):  # quantize_model would leave them all in float
         raise ValueError("calibration needs the float model on one device: pass device instead of this device_map")
-    choices = {name: getattr(config, name) for name in ("symmetric", "weight_type", "skip", "layer_bits")}
+    names = "symmetric", "weight_type", "skip", "layer_bits", "embedding_bits"
+    choices = {name: getattr(config, name) for name in names}
     choices |= {"calibration": samples, "device": None if is_whole else device}
     quantize_model(model, config.bits, config.group_size, **choices, progress=True)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config

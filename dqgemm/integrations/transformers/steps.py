@@ -37,6 +37,7 @@ class Recipe:
     skip: Skip | None = None
     weight_type: str = "int"
     layer_bits: LayerBits = field(default_factory=dict)
+    embedding_bits: int | None = None
     given: dict[str, Any] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
     # The matrices of the layers that are done already, in the order in which the steps pack them.
     calibrated: dict[str, list[PackedWeight]] = field(default_factory=dict)
@@ -56,6 +57,9 @@ class Recipe:
         else:
             with blame(source.where):
                 packed = prepack(quantize(matrix, bits, self.group_size, self.symmetric, weight_type=self.weight_type))
+        return self.observed(layer, matrix, packed)
+
+    def observed(self, layer: str, matrix: Tensor, packed: PackedWeight) -> PackedWeight:
         if self.observe:
             self.observe(layer, matrix, packed)
         return packed
@@ -65,6 +69,8 @@ def check_given_options(given: dict[str, Any], steps: Sequence[Step]) -> None:
     """Quantized weights are never requantized, so an option that none of them has would be ignored."""
     examples = {step.scheme: step for step in steps if step.scheme}
     for option, value in given.items():
+        if option == "embedding_bits":  # it is for the tables that are still float
+            continue
         if option in ("skip", "layer_bits"):
             raise ValueError(f"it is quantized already, and its layers stay as they are: omit {option}")
         # Only a weight's zero points tell whether it is symmetric, so one weight of each scheme is read.
