@@ -6,8 +6,9 @@ TORCH ?= torch==2.13.0
 TOOLKIT ?= cuda-toolkit==13.0.*
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
-# A model this small repeats itself when it is rounded in the default groups of 128.
-GROUP_SIZE ?= 64
+# A model this small repeats itself when it is rounded to 4 bits without calibration, which takes minutes.
+BITS ?= 8
+GROUP_SIZE ?= 128
 # Other compilers that users get: the oldest that we support, the one with a fault in cache hints, and the newest.
 NVRTC ?= 12.8 13.2 newest
 PYTEST_FLAGS ?= -n 2 --dist worksteal
@@ -15,6 +16,7 @@ PYTEST_FLAGS ?= -n 2 --dist worksteal
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+DEMO_INSTALLED := $(VENV)/.demo-installed
 VLLM_VENV := .venv-vllm
 VLLM_INSTALLED := $(VLLM_VENV)/.installed
 # The kernels are compiled at run time, so only the extension's sources call for a new build.
@@ -23,8 +25,8 @@ CXX_SOURCES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h' -o -nam
 
 .PHONY: demo test test-nvrtc test-vllm lint install install-vllm clean
 
-demo: install
-	$(BIN)/dqgemm generate "$(MODEL)" "$(PROMPT)" --group-size $(GROUP_SIZE)
+demo: $(DEMO_INSTALLED)
+	$(BIN)/dqgemm generate "$(MODEL)" "$(PROMPT)" --bits $(BITS) --group-size $(GROUP_SIZE)
 
 test: lint
 	$(BIN)/pytest $(PYTEST_FLAGS)
@@ -53,10 +55,12 @@ install-vllm: $(VLLM_INSTALLED)
 clean:
 	rm -rf $(VENV) $(VLLM_VENV) build dist *.egg-info dqgemm/_C.*.so
 
-$(INSTALLED): $(BUILD_INPUTS)
+$(DEMO_INSTALLED): EXTRA := transformers
+$(INSTALLED): EXTRA := test
+$(DEMO_INSTALLED) $(INSTALLED): $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install "$(TORCH)" "$(TOOLKIT)" --editable ".[test]"
-	touch $@
+	$(BIN)/pip install "$(TORCH)" "$(TOOLKIT)" --editable ".[$(EXTRA)]"
+	touch $(DEMO_INSTALLED) $@
 
 # vLLM's own dependencies are mostly GPU libraries, so only those that its model loader imports are installed.
 $(VLLM_INSTALLED): $(BUILD_INPUTS) tests/vllm_plugin/requirements.txt

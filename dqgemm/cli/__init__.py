@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from dqgemm import __version__
 from dqgemm.cli import export, generate, info, precompile, prepack
 
 
@@ -12,6 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="dqgemm", description="Run, prepack and export language models with int4, int8, FP8 and FP4 weights."
     )
+    parser.add_argument("--version", action="version", version=f"dqgemm {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (generate, prepack, export, precompile, info):
         command.add_parser(subparsers)

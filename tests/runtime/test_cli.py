@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -125,3 +126,9 @@ def test_precompile_takes_the_group_size_that_a_weight_type_fixes(sandbox, monke
 def test_precompile_refuses_a_cache_without_attention(sandbox, capsys):
     assert main(["precompile", "--arch", "sm_80", "--kv-bits", "4"]) == 1
     assert "--kv-bits needs MODEL or --head-size" in capsys.readouterr().err
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(["--version"])
+    assert stopped.value.code == 0 and capsys.readouterr().out == f"dqgemm {metadata.version('dqgemm')}\n"
