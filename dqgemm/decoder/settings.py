@@ -8,16 +8,17 @@ from torch import Tensor
 DEFAULT_NEW_TOKENS = 64
 # The arguments of transformers' generate that are no part of a GenerationConfig.
 ARGUMENTS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer", "negative_prompt_ids")
+INNER_STATES = ("output_attentions", "output_hidden_states")
 # Settings that need another decoding loop or the model's inner states, and the values with which they do nothing.
 UNIMPLEMENTED = {
     **{"num_beams": 1, "penalty_alpha": 0},
-    **dict.fromkeys(("token_healing", "output_attentions", "output_hidden_states"), False),
+    **dict.fromkeys(("token_healing", *INNER_STATES), False),
     **dict.fromkeys(("constraints", "force_words_ids", "dola_layers")),
 }
 # Settings that change only how transformers gets its result, which a Decoder decides for itself.
 OVERRIDDEN = {
     **{"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None},
-    **{"prompt_lookup_num_tokens": None, "assistant_early_exit": None},
+    **{"prompt_lookup_num_tokens": None, "assistant_early_exit": None, "is_assistant": False},
 }
 
 
@@ -39,14 +40,18 @@ def checked_settings(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     stored = vars(model.generation_config)
     if unknown := sorted(settings.keys() - stored.keys() - {*ARGUMENTS, *UNIMPLEMENTED}):
         raise NotImplementedError(f"Decoder.generate does not implement {', '.join(unknown)}")
+    # An empty list asks for nothing, but transformers refuses most of them.
+    settings |= {name: None for name, value in (stored | settings).items() if isinstance(value, list) and not value}
+    if not setting("return_dict_in_generate", model, settings):  # so what the model's config asks for is not returned
+        settings = dict.fromkeys(INNER_STATES, False) | settings
     for name, neutral in UNIMPLEMENTED.items():
-        if (value := settings.get(name, stored.get(name))) not in (None, neutral, []):
+        if (value := setting(name, model, settings)) not in (None, neutral):
             origin = "" if name in settings else f", from the model's generation config: pass {name}=None"
             raise NotImplementedError(f"Decoder.generate does not implement {name}={value}{origin}")
     if settings.get("do_sample") and (settings.get("top_p") or 0) > 1:  # transformers would ignore it
         raise ValueError(f"top_p must be from 0 to 1, not {settings['top_p']}")
-    for name in ("temperature", "repetition_penalty"):  # transformers refuses integers for these
-        if isinstance(value := setting(name, model, settings), int):
+    for name in ("temperature", "repetition_penalty"):  # transformers refuses any other kind of number for these
+        if (value := setting(name, model, settings)) is not None:
             settings[name] = float(value)
     settings["eos_token_id"] = stop_tokens(setting("eos_token_id", model, settings)) or None
     return settings | {"num_beams": 1, "do_sample": bool(settings.get("do_sample"))}

@@ -109,11 +109,29 @@ def test_takes_transformers_arguments_and_returns_its_scores(arguments):
 def test_settings_may_be_integers_tensors_or_empty():
     decoder, (prompt, _) = Decoder(quantized(), 1, 32), padded([3])
     results = []
-    for two, stops, pad in [(2.0, None, 0), (2, [], torch.tensor(0)), (2, torch.tensor([-1]), 0)]:
+    for two, stops, pad in [(2.0, None, 0), (2, [], torch.tensor(0)), (torch.tensor(2), torch.tensor([-1]), 0)]:
         torch.manual_seed(1)
         settings = {"temperature": two, "repetition_penalty": two, "eos_token_id": stops, "pad_token_id": pad}
         results.append(decoder.generate(prompt, 8, True, **settings).tolist())
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("name", ["bad_words_ids", "sequence_bias", "stop_strings", "forced_eos_token_id"])
+def test_an_empty_list_asks_for_nothing(name):
+    decoder, (prompt, _) = Decoder(quantized(), 1, 8), padded([3])
+    expected = decoder.generate(prompt, 4)
+    assert torch.equal(decoder.generate(prompt, 4, **{name: []}), expected)
+    setattr(decoder.model.generation_config, name, [])
+    assert torch.equal(decoder.generate(prompt, 4), expected)
+
+
+def test_a_models_wish_for_hidden_states_matters_only_where_they_would_be_returned():
+    decoder, (prompt, _) = Decoder(quantized(), 1, 8), padded([3])
+    expected = decoder.generate(prompt, 4)
+    decoder.model.generation_config.output_hidden_states = True
+    assert torch.equal(decoder.generate(prompt, 4), expected)
+    with pytest.raises(NotImplementedError, match="pass output_hidden_states=None"):
+        decoder.generate(prompt, 4, return_dict_in_generate=True)
 
 
 def test_the_length_and_the_mode_do_not_come_from_the_model():
