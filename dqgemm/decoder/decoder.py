@@ -106,6 +106,8 @@ class Decoder:
         """
         from transformers.generation import GenerateDecoderOnlyOutput
 
+        if self.model is not self._language_model and "generation_config" in vars(self.model):
+            self._language_model.generation_config = self.model.generation_config  # as PEFT's own generate does
         named = {"max_new_tokens": max_new_tokens, "do_sample": do_sample}
         settings = self._checked(settings | {name: value for name, value in named.items() if value is not None})
         check_shape("input_ids", input_ids, ("requests", "tokens"))

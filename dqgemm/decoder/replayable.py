@@ -66,8 +66,8 @@ class _NoTransfers(TorchDispatchMode):
             return kwargs.get("device", args[0].device).type != args[0].device.type
         if not isinstance(first, Tensor) or first.device != self.device:
             return False
-        if name is aten.lift_fresh:  # a tensor made from a Python list
-            return first.dim() > 0
+        if name is aten.lift_fresh:  # a tensor made from Python's numbers. Indexing leaves a single one on the host
+            return first.dim() > 0 or not first.is_cpu
         if name is aten.index:
             return self._transfers_to_index(args[1])
         if name in _INDEXED_WRITES:

@@ -51,14 +51,14 @@ def _text_modules(model: Any, family: Family) -> Iterator[tuple[str, nn.Module]]
 
 def _other_layers(model: Any, family: Family) -> str | None:
     """Every module has to be what the fused step takes it for, since their forward methods are not called."""
-    gain = next(model.get_submodule(family.body).norm.parameters())
-    device, dtype = gain.device, model.get_input_embeddings().weight.dtype
+    embedding = model.get_input_embeddings().weight
+    device, dtype = embedding.device, embedding.dtype
     if device.type not in ("cpu", "cuda") or dtype not in (HALF_DTYPES if device.type == "cuda" else FLOAT_DTYPES):
         return f"a {dtype} model on {device}"
     for name, module in _text_modules(model, family):
         for tensor in itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False)):
             if tensor.device != device:
-                return f"a model on several devices: {name} is on {tensor.device}, the last norm on {device}"
+                return f"a model on several devices: {name} is on {tensor.device}, the embedding on {device}"
         if not _is_known(name.rpartition(".")[2], module, family):
             return f"{name}, which is a {type(module).__module__}.{type(module).__name__}"
         if "forward" in vars(module):

@@ -45,6 +45,8 @@ class EagerRunner:
         return self._advance(next_sequence_length=1)
 
     def _begin(self, prompts: Prompts) -> None:
+        if self.model.training and any(getattr(part, "gradient_checkpointing", False) for part in self.model.modules()):
+            raise ValueError("gradient checkpointing can turn a training model's cache off: call model.eval()")
         longest, vocabulary = int(prompts.lengths.max()), self.model.get_input_embeddings().weight.shape[0]
         ids, self.mask = prompts.ids[:, -longest:], prompts.mask[:, -longest:]
         self.sequences = ids.masked_fill((ids < 0) | (ids >= vocabulary), 0)
@@ -64,7 +66,7 @@ class GraphRunner(EagerRunner):
 
     def __init__(self, model: Any, device: torch.device, max_length: int) -> None:
         super().__init__(model, device)
-        self.max_length = max_length
+        self.max_length, self.requests = max_length, 0
         self.cache: Any = None
         self.inputs: dict[str, Tensor] = {}  # a step's mask and positions
         self.graphs: StepGraphs | None = None
@@ -77,10 +79,9 @@ class GraphRunner(EagerRunner):
         cache_name = next((name for name, value in self.arguments.items() if isinstance(value, Cache)), None)
         if cache_name is None:
             raise NotReplayable("keeps a cache of its own kind")
-        # Switching an adapter off, say, changes the modules' attributes, and the graph would not follow.
-        if (situation := (len(self.sequences), host_state(self.forward.modules()))) != self.captured_for:
-            self.graphs = self.cache = self.captured_for = None
-            self.cache, self.inputs = _static_cache(self.model.config, self.max_length), {}
+        if len(self.sequences) != self.requests:
+            self.graphs, self.inputs = None, {}
+            self.cache, self.requests = _static_cache(self.model.config, self.max_length), len(self.sequences)
         self.cache.reset()
         self.arguments[cache_name] = self.cache
         logits = self._advance(is_first_iteration=True)
@@ -88,9 +89,11 @@ class GraphRunner(EagerRunner):
         self._set_input("attention_mask", torch.nn.functional.pad(self.mask.long(), (0, self._room()), value=1))
         if (positions := self.arguments.get("position_ids")) is not None:
             self._set_input("position_ids", positions[..., -1:])
-        if self.graphs is None:
+        # A graph would not follow an adapter that was switched off, say, or a table that this prompt has made grow.
+        state = host_state(self.forward.modules())
+        if self.graphs is None or state != self.captured_for:
             self.tokens, self.logits = torch.zeros_like(self.sequences[:, :1]), torch.empty_like(logits)
-            self.graphs, self.captured_for = StepGraphs(self.device), situation
+            self.graphs, self.captured_for = StepGraphs(self.device), state
         return logits
 
     def step(self, tokens: Tensor) -> Tensor:

@@ -8,7 +8,13 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model, inject_adapter_in_model
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    GenerationConfig,
+)
 
 import dqgemm
 from dqgemm import Decoder
@@ -21,7 +27,7 @@ CPU = torch.device("cpu")
 PROMPT_TUNING = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 TEXT = SIZES | {"head_dim": 32}
 WINDOWED = TEXT | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
-LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 # Each token takes every expert, so that rounding cannot reroute one.
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "n_group": 1, "topk_group": 1}
 HYBRID = TEXT | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
@@ -30,7 +36,7 @@ FAMILIES = {
     "gemma2": WINDOWED,
     "gemma4_text": WINDOWED | {"global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY},
     "olmo3": WINDOWED,
-    "deepseek_v3": TEXT | LATENT | ROUTED | {"num_key_value_heads": 4, "first_k_dense_replace": 1},
+    "deepseek_v3": TEXT | LATENT | ROUTED | {"head_dim": 64, "num_key_value_heads": 4, "first_k_dense_replace": 1},
     "glm4_moe": TEXT | ROUTED,
     "phi": TEXT,
     "gpt2": {name: value for name, value in SIZES.items() if name != "head_dim"},
@@ -89,8 +95,9 @@ def test_gives_transformers_tokens_eagerly_and_in_a_graph(name, simulated):
     assert_generates_like(model, graphed, (5,))
 
 
-def test_our_attention_in_a_graph(simulated):
-    model = family_model("gemma2", attn_implementation="dqgemm")
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v3"])
+def test_our_attention_in_a_graph(name, simulated):
+    model = family_model(name, attn_implementation="dqgemm")
     assert_generates_like(model, simulated(model))
 
 
@@ -123,6 +130,40 @@ def test_a_graph_follows_an_adapter_that_is_switched_off(simulated):
     assert_generates_like(model, decoder)
     with model.disable_adapter():
         assert_generates_like(model, decoder)
+
+
+def test_a_generation_config_may_be_given_to_the_peft_model():
+    model = with_lora()
+    model.generation_config = GenerationConfig(suppress_tokens=list(range(VOCABULARY - 1)))
+    assert Decoder(model, 1, 8).generate(padded([2])[0], 3)[0, 2:].tolist() == 3 * [VOCABULARY - 1]
+
+
+def test_refuses_a_model_whose_cache_is_off_for_training():
+    model = float_model()
+    model.gradient_checkpointing_enable()
+    decoder = Decoder(model, 3, 32)
+    assert_generates_like(model, decoder)
+    model.train()
+    with pytest.raises(ValueError, match=r"gradient checkpointing.*model\.eval"):
+        decoder.generate(padded([2])[0], 3)
+
+
+class Growing(nn.Module):
+    """Some models make a table anew for a prompt that is longer than any before."""
+
+    table = torch.ones(8)
+
+    def forward(self, x):
+        if x.shape[1] > len(self.table):
+            self.table = torch.ones(x.shape[1])
+        return x / self.table.sum()
+
+
+def test_a_graph_follows_a_table_that_a_prompt_replaces(simulated):
+    model = changed("model.norm", lambda _: Growing())
+    decoder = simulated(model)
+    assert_generates_like(model, decoder, (3, 2))
+    assert_generates_like(model, decoder, (11, 2))
 
 
 def changed(name, change, family="llama"):
@@ -234,3 +275,10 @@ def test_transfers_are_stopped(code, is_refused, device):
     x = torch.arange(4, device=device)
     with pytest.raises(NotReplayable) if is_refused else nullcontext(), no_transfers(x.device):
         exec(code, {"x": x})
+
+
+@pytest.mark.gpu
+def test_a_number_that_is_copied_to_the_gpu_is_stopped():
+    x = torch.arange(4, device="cuda")
+    with pytest.raises(NotReplayable), no_transfers(x.device):
+        x.new_tensor(3)
