@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from dqgemm.convert.tables import check_ties
 from dqgemm.gemm.activations import is_gated
 from dqgemm.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dqgemm.nn.markers import with_markers
@@ -47,6 +48,8 @@ def extend_model_class(model_class: Any) -> None:
     @wraps(save)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         saves_only_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        if not saves_only_adapter:
+            check_ties(model)
         if saves_only_adapter or not packed_parameter_count(model):
             return save(model, *args, **kwargs)
         # The layers may have been put in by hand, or by quantize_model on a part of the model.

@@ -12,7 +12,7 @@ from dqgemm.convert.selection import is_customized, place_of
 from dqgemm.nn.embedding import GROUP_SIZES, QuantEmbedding
 from dqgemm.nn.linear import QuantLinear
 from dqgemm.nn.packed_module import PackedModule
-from dqgemm.nn.tied import tied_to
+from dqgemm.nn.tied import Tied, tied_to
 from dqgemm.quant import PackedWeight, prepack, quantize
 
 Table = list[str]  # the names of the modules that share one weight, embeddings first
@@ -82,6 +82,22 @@ def update_ties(model: nn.Module) -> None:
             owner._tied_weights_keys, owner.all_tied_weights_keys = (
                 {target: source for target, source in ties.items() if source not in packed} for ties in float_ties
             )
+
+
+def check_ties(model: nn.Module) -> None:
+    """A tied layer holds no weight, so a model without its embedding would lose it."""
+    names = {module: name for name, module in model.named_modules()}
+    for module, name in names.items():
+        if isinstance(module, Tied) and module.source not in names:
+            raise ValueError(
+                f"{name} is tied to a packed embedding that is not in this model. To replace the embedding or to "
+                "keep a part of the model, call dqgemm.dequantize_model first, or load it without embedding_bits"
+            )
+
+
+def packed_tables(model: nn.Module) -> list[str]:
+    vocabulary = _vocabulary_modules(model)
+    return [name for name, module in model.named_modules() if module in vocabulary and isinstance(module, PackedModule)]
 
 
 def _vocabulary_modules(model: nn.Module) -> set[nn.Module]:

@@ -10,7 +10,9 @@ from transformers.modeling_utils import PreTrainedModel
 from dqgemm.convert.model_classes import extend_model_class
 from dqgemm.integrations import quantizer
 from dqgemm.integrations.transformers import attention
+from dqgemm.integrations.transformers.vocabulary import extend_vocabulary_methods
 
 attention.register()
 quantizer.register()
 extend_model_class(PreTrainedModel)
+extend_vocabulary_methods(PreTrainedModel)

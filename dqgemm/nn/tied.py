@@ -27,6 +27,13 @@ class Tied(PackedModule):
     def _format(self) -> WeightFormat:
         return self.source._format
 
+    def forward(self, input: Tensor) -> Tensor:
+        """It runs where the table is. A device_map takes it for a layer of no size, and may put it anywhere."""
+        home = self._get_packed("").words.device
+        if home.type == "meta" and not input.is_meta:
+            raise RuntimeError("this layer is tied to an embedding that is offloaded: keep the embedding in memory")
+        return super().forward(input.to(home)).to(input.device)
+
     def _get_packed(self, prefix: str) -> PackedWeight:
         return self.source._get_packed(prefix)
 

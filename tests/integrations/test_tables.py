@@ -73,6 +73,48 @@ def test_every_way_gives_the_same_packed_tables(name, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["untied", "gemma-4", "bart"])
+def test_resizing_gives_what_it_does_for_the_dequantized_tables(name, tmp_path):
+    model = dqgemm.quantize_model(tiny(name), embedding_bits=8)
+    twin, table = dqgemm.dequantize_model(copy.deepcopy(model)), model.get_input_embeddings()
+    assert model.resize_token_embeddings(table.num_embeddings) is table is model.get_input_embeddings()
+    with pytest.warns(UserWarning, match="Resizing turns these to float: .*lm_head"):
+        for each in (model, twin):
+            torch.manual_seed(1)
+            each.resize_token_embeddings(table.num_embeddings + 5, mean_resizing=False)
+    torch.testing.assert_close(logits(model), logits(twin), rtol=0, atol=2e-4)
+    dqgemm.quantize_model(model, embedding_bits=8).save_pretrained(tmp_path)
+    assert isinstance(model.get_input_embeddings(), QuantEmbedding)
+    assert torch.equal(logits(dqgemm.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_tied_layer_is_not_parted_from_its_embedding_unnoticed(tmp_path):
+    model = dqgemm.quantize_model(tiny("bart"), embedding_bits=8)
+    with pytest.raises(ValueError, match="embed_tokens is tied to a packed embedding that is not in this model"):
+        model.get_encoder().save_pretrained(tmp_path)
+    model.set_input_embeddings(torch.nn.Embedding(100, 64))
+    for call in (model.tie_weights, lambda: model.save_pretrained(tmp_path)):
+        with pytest.raises(ValueError, match="lm_head is tied to a packed embedding"):
+            call()
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_offloaded_embedding_is_named_by_the_layer_that_is_tied_to_it(tmp_path):
+    w.float_checkpoint(tmp_path, tie_word_embeddings=True)
+    device_map = {"model": "cpu", "model.embed_tokens": "disk", "lm_head": "cpu"}
+    offloading = {"device_map": device_map, "offload_buffers": True, "offload_folder": tmp_path / "offloaded"}
+    model = dqgemm.from_pretrained(tmp_path, embedding_bits=8, **offloading)
+    with pytest.raises(RuntimeError, match="tied to an embedding that is offloaded"):
+        model(IDS[:, :2])
+
+
+@pytest.mark.gpu
+def test_a_tied_layer_takes_its_input_from_another_device():
+    head = dqgemm.quantize_model(float_model("qwen3", "cuda", BF16), embedding_bits=8).lm_head
+    x = torch.randn(3, head.in_features, dtype=BF16)
+    assert torch.equal(head(x), head(x.cuda()).cpu())
+
+
 @pytest.mark.parametrize("differs", [False, True])
 def test_a_checkpoint_that_also_stores_the_tied_output_layer(differs, tmp_path):
     w.float_checkpoint(tmp_path, tie_word_embeddings=True)
