@@ -99,9 +99,10 @@ def test_gradients_in_16_bits(monkeypatch, device, kind, encoding, has_updates):
         monkeypatch.setattr(module, "compute_dtype", lambda x: x.dtype)
     monkeypatch.setattr(tiles, "GPU_BATCH_ELEMENTS", 100_000)
     mixture = random_mixture(device, encoding, sizes=SIZES, **KINDS.get(kind, {}))
-    # Rounding takes a few sums to the other side of a gate's limit, where their gradient is all or nothing.
-    tolerance = (16 if kind == "gpt-oss" else 3) * torch.finfo(encoding.input).eps
-    for tokens in (3, 150):
+    # Rounding would take a few sums to the other side of a gate's limit, where their gradient is all or nothing.
+    mixture = mixture._replace(gate=mixture.gate._replace(input_limit=torch.inf, up_limit=torch.inf))
+    tolerance = 3 * torch.finfo(encoding.input).eps
+    for tokens in (16, 150):  # with fewer, a gradient is a few sums whose terms may cancel
         x, index, weights = routed(tokens, device, encoding.input, SIZES[0])
         index[0, 0] = -1
         updates = random_updates(mixture, device) if has_updates else []
