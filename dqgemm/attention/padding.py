@@ -10,9 +10,9 @@ HEAD_STEP = 8  # 16-bit features in the kernels' widest load
 def pad_heads(queries: Queries, keys: Keys, append: Append | None) -> tuple[Queries, Keys, Append | None]:
     """The stores hold floats, since a quantized head is a multiple of 32."""
     return (
-        queries._replace(q=_padded(queries.q)),
-        keys._replace(k=Store(_padded(keys.k.data)), v=Store(_padded(keys.v.data))),
-        append and append._replace(k=_padded(append.k), v=_padded(append.v)),
+        queries._replace(q=padded_heads(queries.q)),
+        keys._replace(k=Store(padded_heads(keys.k.data)), v=Store(padded_heads(keys.v.data))),
+        append and append._replace(k=padded_heads(append.k), v=padded_heads(append.v)),
     )
 
 
@@ -22,7 +22,7 @@ def copy_back(padded: Keys, keys: Keys) -> None:
         cache.data.copy_(source.data[..., : cache.features])
 
 
-def _padded(x: Tensor) -> Tensor:
+def padded_heads(x: Tensor) -> Tensor:
     """Contiguous, which torch's `pad` does not promise."""
     *leading, features = x.shape
     padded = x.new_zeros(*leading, features + -features % HEAD_STEP)

@@ -126,6 +126,15 @@ def test_any_runs_of_keys(scores, device):
         assert_close(out, eager(q, k, v, visible, **scores))
 
 
+def test_uneven_heads_are_padded_before_they_become_pages():
+    q, k, v = torch.randn(3, 4, 16, 8, 20)
+    visible = torch.ones(1, 1, 8, 8, dtype=torch.bool).tril()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out, _ = attention(None, q, k, v, visible)
+    assert_close(out, eager(q, k, v, visible))
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 2 * k.nbytes
+
+
 @pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float16).min, -1e4])
 @pytest.mark.parametrize("shape", [(2, 1, 1, 7), (1, 1, 5, 7)])
 def test_a_ready_made_mask_may_be_numbers_and_broadcast(hidden, shape, device):

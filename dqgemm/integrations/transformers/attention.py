@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dqgemm.attention import flash_attn_varlen_func, flash_attn_with_kvcache
+from dqgemm.attention.padding import HEAD_STEP, padded_heads
 from dqgemm.gemm.autocast import autocast
 from dqgemm.integrations.transformers.attention_errors import ADVICE, unsupported
 from dqgemm.integrations.transformers.attention_guard import guard_models
@@ -61,9 +62,19 @@ def attention(
         mask = _layers_own_mask(module, options) if attention_mask is None else attention_mask
     mask = mask.to(query.device)
     scores = {"softmax_scale": scaling, "softcap": softcap or 0.0, "sinks": sinks if s_aux is None else s_aux}
+    return _attend(query, key, value, mask, scores), None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask | SegmentedMask, scores: dict[str, Any]) -> Tensor:
+    if (features := query.shape[3]) % HEAD_STEP:
+        # Token pages overlap, so padding them later would copy the keys and values once for each head.
+        if scores["softmax_scale"] is None:
+            scores = scores | {"softmax_scale": features**-0.5}
+        out = _attend(padded_heads(query), padded_heads(key), padded_heads(value), mask, scores)
+        return out[..., :features].contiguous()
     if isinstance(mask, SegmentedMask):
-        return _attend_in_segments(query, key, value, mask, scores), None
-    return _attend_in_band(query, key, value, mask, scores), None
+        return _attend_in_segments(query, key, value, mask, scores)
+    return _attend_in_band(query, key, value, mask, scores)
 
 
 def _attend_in_band(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: dict[str, Any]) -> Tensor:
