@@ -170,6 +170,7 @@ def _remove_marks(module: Any) -> None:
             del hooks[key]
     if vars(module).get("quantization_method") == METHOD:
         module.hf_quantizer.remove_quantization_config(module)
+        vars(module).pop("_weight_conversions", None)  # so that transformers 5.17 too saves the family's usual layout
     if hasattr(config := vars(module).get("config"), "save_pretrained"):
         mark = getattr(config, "quantization_config", None)
         if mark is None or dict(mark).get("quant_method") == METHOD:
