@@ -383,8 +383,12 @@ def test_lora_trains_saves_and_loads(tmp_path, device):
     by_adapter_s_name = through_transformers(adapter, device_map=device, dtype=dtype)
     for loaded in (model.eval(), peft.PeftModel.from_pretrained(load(), adapter), with_adapter, by_adapter_s_name):
         assert_same_logits(loaded, twin, tolerance)
-    with pytest.raises(RuntimeError, match="read-only"):
-        model.merge_and_unload()
+    exact = dqgemm.dequantize_model(peft.PeftModel.from_pretrained(load(), adapter)).merge_and_unload()
+    assert_same_logits(exact, twin, tolerance)
+    with pytest.warns(UserWarning, match="rounded the merged weights again"):
+        merged = model.merge_and_unload()
+    assert isinstance(merged.model.layers[0].self_attn.q_proj, dqgemm.QuantLinear)
+    assert merged(ids, labels=ids).loss < 0.8 * losses[0]
 
 
 IMPORT_ONLY = """
