@@ -14,11 +14,7 @@ def _join_transformers(_: Any) -> None:
 
 
 def _join_peft(module: Any) -> None:
-    tuner_class = import_module("peft.tuners.tuners_utils").BaseTuner
-    wrapper_class = import_module("peft.tuners.lora.layer").ParamWrapper
-    import_module("dqgemm.integrations.adapters").register(
-        tuner_class, wrapper_class, module.PeftModel, module.PeftConfig
-    )
+    import_module("dqgemm.integrations.adapters").register(module.PeftModel)
 
 
 def _join_diffusers(module: Any) -> None:

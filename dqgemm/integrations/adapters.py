@@ -7,6 +7,7 @@ from copy import deepcopy
 from functools import wraps
 from typing import Any
 
+from packaging.version import Version
 from torch import nn
 
 from dqgemm.checkpoints.errors import listing
@@ -22,11 +23,20 @@ from dqgemm.nn.linear import QuantLinear
 from dqgemm.nn.packed_module import PackedModule
 
 
-def register(tuner_class: Any, wrapper_class: Any, model_class: Any, config_class: Any) -> None:
-    """Extend PEFT's BaseTuner, through which every adapter enters a model, ParamWrapper, PeftModel and PeftConfig."""
-    expert_adapters.extend_wrapper(wrapper_class)
-    merging.extend_tuner(tuner_class)
-    inject, count = tuner_class.inject_adapter, model_class.get_nb_trainable_parameters
+def register(model_class: Any) -> None:
+    """Extend PeftModel and the classes that it uses. A PEFT that lacks one raises ImportError before any is changed."""
+    from peft.config import PeftConfig
+    from peft.tuners.lora.layer import ParamWrapper
+    from peft.tuners.tuners_utils import BaseTuner
+
+    expert_adapters.extend_wrapper(ParamWrapper)
+    merging.extend_tuner(BaseTuner)
+    _extend_config(PeftConfig)
+    _extend_tuner(BaseTuner)
+    _extend_model(model_class)
+
+
+def _extend_config(config_class: Any) -> None:
     read_config = config_class.from_pretrained.__func__
 
     @wraps(read_config)
@@ -36,6 +46,13 @@ def register(tuner_class: Any, wrapper_class: Any, model_class: Any, config_clas
         where = {key: kwargs[key] for key in ("revision", "cache_dir", "local_files_only") if key in kwargs}
         config._dqgemm_origin = {"model_id": os.fspath(pretrained_model_name_or_path), "subfolder": subfolder, **where}
         return config
+
+    config_class.from_pretrained = classmethod(from_pretrained)
+
+
+def _extend_tuner(tuner_class: Any) -> None:
+    """Every adapter but a learned prompt enters a model through this class."""
+    inject = tuner_class.inject_adapter
 
     @wraps(inject)
     def inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
@@ -57,13 +74,26 @@ def register(tuner_class: Any, wrapper_class: Any, model_class: Any, config_clas
                     child.requires_grad_(False)
         return result
 
+    tuner_class.inject_adapter = inject_adapter
+
+
+def _extend_model(model_class: Any) -> None:
+    add_prompt, count = model_class._setup_prompt_encoder, model_class.get_nb_trainable_parameters
+
+    @wraps(add_prompt)
+    def _setup_prompt_encoder(model: Any, adapter_name: str) -> None:
+        """A learned prompt may have modules_to_save too, as it has for a classifier."""
+        with unchanged_on_error(model.base_model):
+            _prepare(model.base_model, model.peft_config[adapter_name])
+            add_prompt(model, adapter_name)
+
     @wraps(count)
     def get_nb_trainable_parameters(model: nn.Module) -> tuple[int, int]:
         trainable, total = count(model)
         return trainable, total + packed_parameter_count(model)
 
-    tuner_class.inject_adapter, model_class.get_nb_trainable_parameters = inject_adapter, get_nb_trainable_parameters
-    config_class.from_pretrained = classmethod(from_pretrained)
+    model_class._setup_prompt_encoder = _setup_prompt_encoder
+    model_class.get_nb_trainable_parameters = get_nb_trainable_parameters
 
 
 def _prepare(model: nn.Module, config: Any) -> list[RoutedExperts]:
@@ -80,6 +110,8 @@ def _prepare(model: nn.Module, config: Any) -> list[RoutedExperts]:
             "quantized linear layer's weight as a parameter. List linear layers in target_modules, or call "
             "dqgemm.dequantize_model first"
         )
+    if stacks and getattr(config, "layer_replication", None):  # PEFT would copy the stand-ins for their weights
+        raise ValueError("an adapter on quantized experts cannot replicate layers: call dqgemm.dequantize_model first")
     dequantize_layers(model, replaced)
     experts, originals = _experts(model) if stacks else {}, Originals(model)
     for name, module in experts.items():
@@ -106,14 +138,21 @@ def _held_targets(targets: list[str], saved: list[str]) -> list[str]:
 
 def _replaced_layers(model: nn.Module, config: Any) -> list[str]:
     """The quantized layers that the adapter trains in full, and so needs in float."""
-    targets = getattr(config, "modules_to_save", None) or ()
+    start = "." if _peft_is_at_least("0.22") else ""  # earlier, "classifier" names "pre_classifier" too
+    targets = [f"{start}{target}." for target in getattr(config, "modules_to_save", None) or ()]
     return [
         name
         for name, module in model.named_modules()
         if isinstance(module, PackedModule | RoutedExperts)
-        and _lies_in(name, targets)
-        and not _lies_in(name, ["modules_to_save"])
+        and any(target in f".{name}." for target in targets)
+        and ".modules_to_save." not in name
     ]
+
+
+def _peft_is_at_least(release: str) -> bool:
+    import peft
+
+    return Version(peft.__version__).release >= Version(release).release
 
 
 def _experts(model: nn.Module) -> dict[str, RoutedExperts]:
@@ -126,7 +165,7 @@ def _packed_targets(model: nn.Module, config: Any) -> tuple[list[str], list[str]
     First the experts' weights, then those that cannot be adapted.
     """
     experts = _experts(model)
-    if experts:
+    if experts and _peft_is_at_least("0.19"):
         config = _as_for_float_experts(config, model, experts.values())
     stacks = [f"{name}.{stack}" for name, module in experts.items() for stack in float_stacks(module)]
     with_weight = QuantLinear | QuantEmbedding
@@ -156,7 +195,3 @@ def _has_biases(experts: nn.Module) -> bool:
 
 def _ends_with(name: str, targets: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{target}") for target in targets)
-
-
-def _lies_in(name: str, targets: Iterable[str]) -> bool:
-    return any(f".{target}." in f".{name}." for target in targets)

@@ -40,11 +40,18 @@ def updates_of(wrapper: Any, adapters: Iterable[str]) -> list[Update]:
     prefix, updates = wrapper.parameter_name.removesuffix("proj"), []
     for adapter in adapters:
         if adapter in wrapper.lora_A:
-            first, second, scaling = wrapper.get_delta_factors(adapter)
+            first, second = _factors(wrapper, adapter)
             left, right = (second, first) if form.is_transposed else (first, second)
             stack = form.prefixes.index(prefix)
-            updates.append(Update(stack, form.gate_first(prefix, left), form.by_rows(right) * scaling))
+            updates.append(Update(stack, form.gate_first(prefix, left), form.by_rows(right) * wrapper.scaling[adapter]))
     return updates
+
+
+def _factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    """One pair for each expert. PEFT's own `get_delta_factors` is new in 0.21, and rounds to the model's dtype."""
+    a = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
+    b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    return (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)  # 0.18 never swaps
 
 
 def float_stacks(experts: RoutedExperts) -> list[str]:

@@ -2,19 +2,21 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 
 import dqgemm
+from dqgemm import _autoregister
 from tests.checkpoints import writers as w
 from tests.checkpoints.writers import IDS, assert_same_logits, quantized_checkpoint
 from tests.integrations.mixtures import tiny_mixture
 from tests.integrations.twins import TRAINED_FAMILIES, quantized_with_twin
 from tests.layers import assert_same_state, snapshot
 
+peft = pytest.importorskip("peft", "0.20")  # 0.19 fails on float mixtures too
 ATTENTION = ["q_proj", "v_proj"]
 
 
@@ -222,8 +224,43 @@ def test_modules_to_save_replace_quantized_layers(tmp_path, replaced):
         if "modules_to_save" in name:
             parameter.data.normal_(std=0.1)
     twin.save_pretrained(adapter)
-    for model in both_loaders(folder, adapter):
-        assert_same_logits(model, twin)
+    by_transformers, by_peft = both_loaders(folder, adapter)
+    assert_same_logits(by_peft, twin)
+    if Version(transformers.__version__) >= Version("5.27"):  # 5.17 loads no modules_to_save, even into a float model
+        assert_same_logits(by_transformers, twin)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["q_lin"], task_type="SEQ_CLS"),
+        peft.LoraConfig(target_modules=["q_lin"], modules_to_save=["classifier"]),  # some releases match any ending
+        peft.PromptTuningConfig(
+            num_virtual_tokens=2, task_type="SEQ_CLS", num_layers=1, num_attention_heads=2, token_dim=64
+        ),
+    ],
+)
+def test_a_classifier_trains_as_in_the_float_model(config):
+    sizes = transformers.DistilBertConfig(vocab_size=64, dim=64, hidden_dim=64, n_layers=1, n_heads=2)
+    model = dqgemm.quantize_model(transformers.DistilBertForSequenceClassification(sizes))
+    assert isinstance(model.pre_classifier, dqgemm.QuantLinear)
+    ours, theirs = (
+        {name for name, p in peft.get_peft_model(each, copy.deepcopy(config)).named_parameters() if p.requires_grad}
+        for each in (model, dqgemm.dequantize_model(copy.deepcopy(model)))
+    )
+    assert ours == theirs
+
+
+def test_adapted_experts_are_not_replicated():
+    config = peft.LoraConfig(target_modules="all-linear", layer_replication=[(0, 2), (1, 2)])
+    with pytest.raises(ValueError, match="cannot replicate layers"):
+        peft.get_peft_model(dqgemm.quantize_model(w.tiny_model("qwen3_moe")), config)
+
+
+def test_a_peft_without_a_class_that_we_extend_only_gets_a_warning(monkeypatch):
+    monkeypatch.delattr(peft.tuners.lora.layer, "ParamWrapper")
+    with pytest.warns(UserWarning, match="not registered with peft.*ParamWrapper"):
+        _autoregister._join(peft.peft_model)
 
 
 def test_an_adapter_that_holds_packed_layers_keeps_them(tmp_path):
