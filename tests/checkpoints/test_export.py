@@ -126,9 +126,21 @@ def test_float_types_are_written_as_they_were_read(name, source, out):
     assert_comes_back(dqgemm.from_pretrained(source), out)
 
 
-def test_a_global_scale_that_multiplies_becomes_its_nearest_divisor(out, caplog):
-    model = dqgemm.quantize_model(w.tiny_model(**SMALL), weight_type="nvfp4")
-    dqgemm.export(model, out)
+def test_nvfp4_layers_share_their_global_scale_and_come_back(out, caplog):
+    model = w.tiny_model(**SMALL)
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.weight.data *= 10
+    attention.v_proj.weight.data.zero_()
+    dqgemm.export(dqgemm.quantize_model(model, weight_type="nvfp4"), out)
+    assert {scale.item() for key, scale in tensors(out).items() if key.endswith("global_scale")} == {128}
+    assert "vLLM" not in caplog.text
+    assert_comes_back(model, out)
+
+
+def test_an_unusual_global_scale_becomes_its_nearest_divisor(out, caplog):
+    model = w.tiny_model(**SMALL)
+    model.model.layers[0].self_attn.k_proj.weight.data[0, 0] = 22
+    dqgemm.export(dqgemm.quantize_model(model, weight_type="nvfp4"), out)
     back = dqgemm.from_pretrained(out)
     for name, layer in w.quantized_layers(model).items():
         ours, theirs = dqgemm.unpack(layer.packed), dqgemm.unpack(back.get_submodule(name).packed)

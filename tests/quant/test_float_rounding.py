@@ -101,10 +101,12 @@ def test_an_mxfp4_scale_puts_the_largest_value_between_3_5_and_7(largest, scale)
     assert quantize(torch.tensor([[largest / 3, -largest]]), weight_type="mxfp4").scales.tolist() == [[scale]]
 
 
-def test_nvfp4_scales_are_the_nearest_below_a_float32_global_scale():
+@pytest.mark.parametrize(("largest", "is_usual"), [(0.01, False), (0.011, True), (21, True), (21.1, False)])
+def test_nvfp4_scales_are_the_nearest_below_a_float32_global_scale(largest, is_usual):
     weight = torch.randn(40, 64) * torch.logspace(-7, 0, 40)[:, None]
+    weight = weight / weight.abs().max() * largest
     quantized, ideal = quantize(weight, weight_type="nvfp4"), weight.double().abs().view(40, 4, 16).amax(-1) / 6
-    overall = (ideal.max() / 448).float().double()
+    overall = torch.tensor(2**-7 if is_usual else ideal.max().item() / 448).double()
     assert quantized.global_scales.tolist() == [overall.item()] * 40
     positive = magnitudes_of(E4M3)[1:]  # a scale of 0 would wipe out its group
     assert torch.equal(quantized.scales.double(), positive[(ideal[..., None] / overall - positive).abs().argmin(-1)])

@@ -27,15 +27,6 @@ def rounded(*rounds, dtype=torch.float16, **sizes):
     return build
 
 
-def shared_global_scales():
-    """NVFP4 as vLLM needs it. Every matrix has the same largest weight, and so the same global scale."""
-    model = rounded(dtype=torch.bfloat16)()
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.data[0, 0] = 0.5
-    return dqgemm.quantize_model(model, weight_type="nvfp4")
-
-
 CALIBRATED = {"calibration": torch.randint(48, (4, 32), generator=torch.Generator().manual_seed(0))}
 INT8_AND_HEAD = {"layer_bits": {"q_proj": 8, "k_proj": 8, "v_proj": 8}, "skip": "layers.0.mlp"}
 FP8 = {"weight_type": "fp8", "group_size": -1}
@@ -50,7 +41,7 @@ MODELS = {
     "int4-and-fp8": rounded({"skip": ["self_attn", "lm_head"]}, FP8),
     "fp8-groups": rounded({"weight_type": "fp8"}),
     "mxfp4": rounded({"weight_type": "mxfp4"}, dtype=torch.bfloat16),
-    "nvfp4": shared_global_scales,
+    "nvfp4": rounded({"weight_type": "nvfp4"}, dtype=torch.bfloat16),
 }
 
 

@@ -32,6 +32,8 @@ BIT_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
 # The axes of a table of scales, as in interleave.py, with: i record, w word of a lane, g which of that word's groups.
 TABLE_AXES, RECORD_AXES = "pshriwg", "pisrwhg"
 
+USUAL_GLOBAL_SCALE = 2.0**-7  # with it, NVFP4's normal scales suit groups whose largest magnitude is 0.0007 to 21
+
 
 class Fp4(Codec):
     header = "formats/fp4.cuh"
@@ -144,12 +146,21 @@ class Nvfp4(Fp4):
 
     @classmethod
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
-        """The global scale puts the matrix's largest magnitude on the largest code and the largest scale."""
         ideal = divided(group_magnitudes(weight, group_size), LARGEST_E2M1)
-        overall = divided(ideal.amax(), LARGEST_E4M3).float().clamp(min=2.0**-117).double()  # no step is subnormal
+        overall = cls._global_scale(ideal.amax())
         scales = cls.scale_values(encode_e4m3(in_steps(ideal, overall)).maximum((ideal > 0).to(torch.uint8)))
         codes = nearest_codes(weight, scales.double() * overall, group_size, encode_e2m1, decode_e2m1)
         return codes, Scales(scales, None, overall.repeat(len(weight)))
+
+    @staticmethod
+    def _global_scale(largest_step: Tensor) -> Tensor:
+        """Matrices of an ordinary size all get the same one, because vLLM keeps only one for the layers that it fuses.
+
+        Any other gets the one that puts its largest step on the largest scale.
+        """
+        least = divided(largest_step, LARGEST_E4M3).float()
+        is_ordinary = (least <= USUAL_GLOBAL_SCALE) & ((least >= USUAL_GLOBAL_SCALE / 2048) | (largest_step == 0))
+        return torch.where(is_ordinary, USUAL_GLOBAL_SCALE, least.clamp(min=2.0**-117)).double()  # no step is subnormal
 
     def cpp_type(self, scale_type: str) -> str:
         return "dq::Nvfp4"
