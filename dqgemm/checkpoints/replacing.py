@@ -10,6 +10,7 @@ from dqgemm.checkpoints import file_names as names
 from dqgemm.checkpoints.config import read_json
 from dqgemm.checkpoints.errors import CheckpointError
 from dqgemm.checkpoints.folder import Folder
+from dqgemm.convert.files import copy_access
 
 logger = logging.getLogger(__name__)
 _MODEL_FILES = (*names.STANDARD_FILES, *names.STANDARD_WEIGHTS, *names.QUANTIZATION_SETTINGS)
@@ -68,17 +69,6 @@ def keep_access(old: Path, new: Path) -> None:
             copy_access(namesake, path)
         elif weights and path.parent == new and path.suffix == ".safetensors":
             copy_access(weights[0], path)
-
-
-def copy_access(old: Path, new: Path) -> None:
-    """The owner where that is allowed, the group, the mode and any access control list."""
-    status = old.stat()
-    shutil.copystat(old, new)
-    os.utime(new)
-    try:
-        os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
-    except OSError:  # the old group's rights must not go to another group
-        new.chmod(status.st_mode & ~0o070)
 
 
 def _weights(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dqgemm.checkpoints import replacing
+from dqgemm.convert.files import copy_access, sync
 
 logger = logging.getLogger(__name__)
 SHARD_BYTES = 500_000_000  # a shard is held in memory until it is written
@@ -52,16 +53,16 @@ def staged(out: Path, force: bool) -> Iterator[Path]:
         yield new
         if target.exists():
             replacing.keep_access(target, new)
-            replacing.copy_access(target, new)
+            copy_access(target, new)
         for path in (*new.rglob("*"), new):
-            _sync(path)
+            sync(path)
         if force and target.exists() and any(target.iterdir()):
             replacing.check_is_model(target)  # again, as hours may have passed
             replacing.keep_other_files(target, new)
-            _sync(new)
+            sync(new)
             target.rename(workshop / "old")
         new.rename(target)  # fails if a folder with contents has appeared meanwhile
-        _sync(target.parent)
+        sync(target.parent)
 
 
 @contextmanager
@@ -152,11 +153,3 @@ def _absolute(path: Path) -> Path:
 
 def _workshop(target: Path) -> Path:
     return target.parent / f".{target.name}.partial"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

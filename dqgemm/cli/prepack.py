@@ -1,36 +1,24 @@
 """`dqgemm prepack`: write a model in dqgemm's own format, so that it loads without being converted."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from dqgemm.cli.options import add_model_options, config_from, parse_device, require_transformers
+from dqgemm.cli.options import require_transformers
+from dqgemm.cli.rewrite import add_rewrite_parser, source_and_config
 
 WORST_LAYERS = 5
 
 
 def add_parser(subparsers: Any) -> None:
     summary = "write a float or quantized model in dqgemm's format; needs no GPU"
-    parser = subparsers.add_parser("prepack", help=summary, description=summary[0].upper() + summary[1:] + ".")
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help="a Hugging Face model's name, or its folder")
-    add("out", metavar="OUT", type=Path, help="the folder to create")
-    add_model_options(add)
-    add("--device", type=parse_device, default="cpu", help="where to do the work: cpu, cuda or cuda:N (default: cpu)")
-    add("--force", action="store_true", help="replace the model in OUT, and keep its other files")
-    parser.set_defaults(run=run)
+    add_rewrite_parser(subparsers, "prepack", summary).set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     require_transformers("prepack")
-    from dqgemm.checkpoints.writer import check_destination
     from dqgemm.integrations.transformers.prepack import prepack_checkpoint
-    from dqgemm.integrations.transformers.source import Source
 
-    # These two come first, so that nothing is downloaded before a refusal.
-    config = config_from(args)
-    check_destination(args.out, Path(args.source), args.force)
-    source = Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision)
+    source, config = source_and_config(args)
     before, after, layers, errors = prepack_checkpoint(
         source, args.out, config, args.calibration, args.device, args.force
     )

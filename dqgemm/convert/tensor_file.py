@@ -1,8 +1,6 @@
 """One safetensors file with a manifest: written wholly or not at all, and checked as it is read."""
 
 import json
-import os
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from dqgemm.convert.files import copy_access, sync
 
 VERSION = "1"
 
@@ -33,11 +33,11 @@ def write(path: Path, tensors: dict[str, Tensor], manifest: dict[str, Any]) -> N
             save_file(tensors, new, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
-        _sync(new)
         ordinary.touch()  # safetensors makes its files private, whatever the umask says
-        shutil.copymode(path if path.exists() else ordinary, new)
+        copy_access(path if path.exists() else ordinary, new)
+        sync(new)
         new.replace(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 class Reader:
@@ -86,11 +86,3 @@ def _standing_alone(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def _checksum(tensor: Tensor) -> int:
     kind = zlib.crc32(f"{tensor.dtype}{[*tensor.shape]}".encode())
     return zlib.crc32(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data, kind)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from dqgemm.checkpoints import Folder
-from dqgemm.checkpoints.carry import carry_companions, carry_over
+from dqgemm.checkpoints.carry import carry_companions
 from dqgemm.checkpoints.errors import listing
 from dqgemm.checkpoints.formats import WRITERS
 from dqgemm.checkpoints.reader import Scheme
@@ -24,8 +23,8 @@ from dqgemm.checkpoints.writer import check_destination, staged, write_json, wri
 from dqgemm.convert.progress import progress_bar
 from dqgemm.integrations.quantizer import DqgemmConfig
 from dqgemm.integrations.transformers.exporter import Exporter
-from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.pretrained import load_model
+from dqgemm.integrations.transformers.rewrite import Rewrite
 from dqgemm.integrations.transformers.source import Source
 from dqgemm.integrations.transformers.steps import Step
 from dqgemm.nn.packed_module import PackedModule
@@ -84,27 +83,13 @@ def export_checkpoint(
     source: Source, out: Path, format: str, config: DqgemmConfig, calibration: Any, device: torch.device, force: bool
 ) -> Summary:
     """Without calibration, one layer is in memory at a time."""
-    out = Path(os.path.expanduser(out))
-    for place in (source.folder.path, source.where.resolve().parent):  # the Hub cache keeps the files elsewhere
-        check_destination(out, place, force)
-    source.generation_config()  # so that a damaged one is named now, and not copied
-    model = source.skeleton()
-    plan = LoadingPlan(model, source.checkpoint, get_model_conversion_mapping(model), config.recipe())
-    steps = plan.steps
-    if not any(step.scheme for step in steps):
-        raise ValueError(f"{source.folder.name} has no layers to quantize")
-    exporter = Exporter(format, model, source.skeleton(), steps)
-    if plan.unused:
-        logger.warning("leaving out tensors that %s does not use: %s", type(model).__name__, listing(plan.unused))
-
-    with staged(out, force) as new:
-        carry_over(source.folder, source.weight_files, new)
-        check_sub_folders(out, new)
+    rewrite = Rewrite(source, out, config.recipe(), force)
+    steps = rewrite.steps
+    exporter = Exporter(format, rewrite.model, source.skeleton(), steps)
+    with rewrite.new_folder() as new:
         if calibration is not None:
             steps = _with_layers_of(load_model(source, config, calibration, device, None), steps)
-        settings = {**source.settings, "dtype": str(source.dtype).removeprefix("torch.")}
-        settings.pop("torch_dtype", None)
-        return _write(new, exporter, steps, settings, device)
+        return _write(new, exporter, steps, rewrite.settings(), device)
 
 
 def _write(

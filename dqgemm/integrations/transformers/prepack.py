@@ -1,7 +1,5 @@
 """Writing any supported checkpoint in our own format, one layer at a time."""
 
-import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,24 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 
-from dqgemm.checkpoints.carry import carry_over
-from dqgemm.checkpoints.errors import listing
-from dqgemm.checkpoints.replacing import check_sub_folders
-from dqgemm.checkpoints.writer import check_destination, staged, write_json, write_weights
+from dqgemm.checkpoints.writer import write_json, write_weights
 from dqgemm.convert.fused_experts import expert_matrices
 from dqgemm.convert.progress import progress_bar
 from dqgemm.integrations.quantizer import DqgemmConfig
-from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.pretrained import calibrated
+from dqgemm.integrations.transformers.rewrite import Rewrite
 from dqgemm.integrations.transformers.source import Source
 from dqgemm.nn import QuantExperts, QuantLinear
 from dqgemm.quant import PackedWeight, dequantize, to_device
 from dqgemm.quant.blocks import row_blocks
 from dqgemm.quant.shards import view_rows
 
-logger = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 
 
@@ -46,40 +39,27 @@ def prepack_checkpoint(
     device: torch.device = CPU,
     force: bool = False,
 ) -> Summary:
-    out = Path(os.path.expanduser(out))
-    for place in (source.folder.path, source.where.resolve().parent):  # the Hub cache keeps the files elsewhere
-        check_destination(out, place, force)
-    source.generation_config()  # so that a damaged one is named now, and not copied
-    meter, model = _ErrorMeter(), source.skeleton()
+    meter = _ErrorMeter()
     recipe = replace(config.recipe(), observe=meter.add)
-    plan = LoadingPlan(model, source.checkpoint, get_model_conversion_mapping(model), recipe)
-    layers = {step.name for step in plan.steps if step.scheme}
-    if not layers:
-        raise ValueError(f"{source.folder.name} has no layers to quantize")
-    if plan.unused:
-        logger.warning("leaving out tensors that %s does not use: %s", type(model).__name__, listing(plan.unused))
+    rewrite = Rewrite(source, out, recipe, force)
     if source.checkpoint.is_quantized:
-        config = DqgemmConfig.as_stored(plan.steps)
+        config = DqgemmConfig.as_stored(rewrite.steps)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        sizes = [sum(source.checkpoint.tensors[key].nbytes for key in step.keys) for step in plan.steps]
+        sizes = [sum(source.checkpoint.tensors[key].nbytes for key in step.keys) for step in rewrite.steps]
         with progress_bar(desc="Prepacking", total=sum(sizes), unit="B", unit_scale=True) as bar:
-            for step, size in zip(plan.steps, sizes, strict=True):
+            for step, size in zip(rewrite.steps, sizes, strict=True):
                 yield from ((name, tensor.cpu()) for name, tensor in step.run(device).items())
                 bar.update(size)
 
-    with staged(out, force) as folder:
-        carry_over(source.folder, source.weight_files, folder)
-        check_sub_folders(out, folder)
+    with rewrite.new_folder() as folder:
         if calibration is not None:
             recipe.calibrated = _packed_weights(calibrated(source, config, calibration, device, None))
         packed_bytes = write_weights(folder, tensors())
-        settings = {**source.settings, "dtype": str(source.dtype).removeprefix("torch.")}
-        settings.pop("torch_dtype", None)
         # The config is written last, so that an unfinished folder never looks like a model.
-        write_json(folder / "config.json", {**settings, "quantization_config": config.to_dict()})
+        write_json(folder / "config.json", {**rewrite.settings(), "quantization_config": config.to_dict()})
     source_bytes = sum(tensor.nbytes for tensor in source.checkpoint.tensors.values())
-    return Summary(source_bytes, packed_bytes, len(layers), meter.errors())
+    return Summary(source_bytes, packed_bytes, len(rewrite.layers), meter.errors())
 
 
 def _packed_weights(model: torch.nn.Module) -> dict[str, list[PackedWeight]]:
