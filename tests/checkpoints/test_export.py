@@ -183,12 +183,20 @@ def test_every_route_writes_the_same_calibrated_model(format, source, tmp_path):
     assert not torch.equal(rounded.words, model.model.layers[0].self_attn.q_proj.words)
 
 
-@pytest.mark.parametrize("family", mixtures.FAMILIES)
-def test_each_family_s_experts_come_back(family, out, caplog):
+@pytest.mark.parametrize("family", [family for family in mixtures.FAMILIES if family != "gpt-oss"])
+def test_each_family_s_experts_come_back(family, out):
     model = dqgemm.quantize_model(mixtures.tiny_mixture(family), group_size=-1)
     dqgemm.export(model, out)
     assert_same_weights(model, out)
-    assert ("leaves quantized ones random" in caplog.text) == (family == "gpt-oss")
+
+
+def test_experts_with_biases_are_exported_only_in_float(out):
+    with pytest.raises(ValueError, match=r"mlp\.experts.*experts with biases.*--skip experts,lm_head"):
+        dqgemm.export(dqgemm.quantize_model(mixtures.tiny_mixture("gpt-oss"), group_size=-1), out)
+    assert not out.exists()
+    model = dqgemm.quantize_model(mixtures.tiny_mixture("gpt-oss"), group_size=-1, skip=["experts", "lm_head"])
+    dqgemm.export(model, out)
+    assert_same_weights(model, out)
 
 
 @pytest.mark.parametrize("format", WRITERS)

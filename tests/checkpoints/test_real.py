@@ -62,6 +62,8 @@ def test_weights_are_exact_and_logits_match(folder, device, tmp_path):
 def test_an_export_has_the_same_weights_and_the_tool_s_own_tensors(folder, tmp_path):
     settings = read_json(folder / "config.json").get("quantization_config", {})
     method, layout = settings.get("quant_method"), settings.get("checkpoint_format", settings.get("format"))
+    if method == "mxfp4":
+        pytest.skip("gpt-oss's quantized experts are not exported")
     export(folder, tmp_path / "out", "--format", "gptq" if method == "gptq" else "compressed-tensors")
     theirs, ours = (float_state(dqgemm.from_pretrained(path)) for path in (folder, tmp_path / "out"))
     if "NVFP4" in str(settings.get("quant_algo")):  # the global scale's reciprocal is rounded, and then the product

@@ -19,9 +19,11 @@ from dqgemm.quant.header import TENSORS, read_header
 from dqgemm.quant.shards import padded_rows, view_rows
 
 logger = logging.getLogger(__name__)
-_EXPERTS_BIASES = ("gate_up_bias", "down_bias")  # a QuantExperts' own names
 _UNKNOWN = "other readers build the model from its config, which has no such layers, or gives them other sizes"
-_SKIPPED_EXPERTS = "vLLM passes over quantized experts with biases, such as gpt-oss's, and computes wrong results"
+_BIASED_EXPERTS = (
+    "transformers and vLLM pass over quantized experts with biases, such as gpt-oss's, and would compute wrong results "
+    "(export the float model with --skip experts,lm_head)"
+)
 _ONE_GLOBAL_SCALE = "vLLM gives the NVFP4 layers that it fuses one global scale, and computes wrong results"
 
 
@@ -56,6 +58,8 @@ class Exporter:
         if type(module) is QuantLinear:
             shapes = [(module.out_features, module.in_features)]
         elif type(module) is QuantExperts:
+            if module.down_bias is not None:
+                raise ValueError(_BIASED_EXPERTS)
             shapes = [(module.hidden_size, module.intermediate_size)] * module.num_experts
         else:
             raise ValueError(f"only QuantLinear and QuantExperts are exported, not {type(module).__name__}")
@@ -77,10 +81,9 @@ class Exporter:
             return floats.pop(key).run(device)[key].cpu()
 
         for key in list(floats):  # a bias must lie beside its weight, and only now is it known which are quantized
-            if (layers := self._owners(key)) and (layers[0].experts or layers[0] in self._layouts):
-                part = "bias" if key.endswith("bias") else "weight"
-                shares = load(key).reshape(len(layers), -1) if key.endswith(_EXPERTS_BIASES) else [load(key)]
-                yield from ((f"{layer.stored}.{part}", own.clone()) for layer, own in zip(layers, shares, strict=True))
+            for layer in self._owners(key):
+                if layer in self._layouts:
+                    yield f"{layer.stored}.{key.rpartition('.')[2]}", load(key).clone()
         yield from self._names.floats(list(floats), load)
 
     def _quantized(self, module: str, state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -107,7 +110,7 @@ class Exporter:
     def _owners(self, key: str) -> list[Layer]:
         """The layers whose float weight or bias this tensor is."""
         module, _, last = key.rpartition(".")
-        return self._matrices(module, last) if last in ("weight", "bias", *_EXPERTS_BIASES) else []
+        return self._matrices(module, last) if last in ("weight", "bias") else []
 
     def config(self, settings: dict[str, Any]) -> dict[str, Any]:
         """config.json, once the tensors are written. `settings` is that of the float model."""
@@ -127,8 +130,6 @@ class Exporter:
             layout = self._layouts.get(layer)
             for caveat in self.writer.caveats(layer, layout, usual):
                 caveats[caveat][layer.experts or layer.name] = None
-            if layout and layer.experts and f"{layer.experts}.down_proj_bias" in self._float_keys:
-                caveats[_SKIPPED_EXPERTS][layer.experts] = None
         for scales in self._global_scales.values():
             if len(set(scales.values())) > 1:
                 caveats[_ONE_GLOBAL_SCALE] |= dict.fromkeys(scales)
