@@ -209,6 +209,13 @@ def stack_prefixes(activation: str) -> tuple[str, str]:
     return "gate_up_" if is_gated(activation) else "up_", "down_"
 
 
+def gate_and_up_rows(intermediate_size: int, is_interleaved: bool) -> tuple[slice, slice]:
+    """Where the two projections lie in one expert's gate_up matrix, as a checkpoint or a float model holds it."""
+    if is_interleaved:
+        return slice(0, None, 2), slice(1, None, 2)
+    return slice(intermediate_size), slice(intermediate_size, None)
+
+
 def _quantized_stack(matrices: Tensor, bits: int, group_size: int, symmetric: bool, weight_type: str) -> PackedWeight:
     """Matrices [..., rows, columns] as one tall weight, in which each starts on a panel."""
     rows, columns = matrices.shape[-2:]

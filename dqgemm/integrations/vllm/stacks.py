@@ -14,6 +14,7 @@ from dqgemm.checkpoints.reader import Parts, Shape
 from dqgemm.integrations.vllm.activations import is_interleaved
 from dqgemm.integrations.vllm.inbox import Inbox
 from dqgemm.integrations.vllm.inventory import FloatReader, Inventory
+from dqgemm.nn.experts import gate_and_up_rows
 from dqgemm.quant import QuantizedWeight, to_device, unpack
 from dqgemm.quant.shards import padded_rows, view_rows
 
@@ -93,8 +94,6 @@ class Stacks:
 
     def _rows(self, stack: str) -> dict[str, slice]:
         """Where each projection lies in an expert's share."""
-        if stack != "gate_up_proj":
-            return {_PROJECTIONS[stack][0]: slice(None)}
-        if self._is_interleaved:
-            return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-        return {"gate": slice(self._moe.intermediate_size), "up": slice(self._moe.intermediate_size, None)}
+        is_fused = stack == "gate_up_proj"
+        places = gate_and_up_rows(self._moe.intermediate_size, self._is_interleaved) if is_fused else [slice(None)]
+        return dict(zip(_PROJECTIONS[stack], places, strict=True))
