@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dqgemm.experts.mixture import Mixture
-from dqgemm.experts.tiles import Tiles, batches, compute_dtype, expert_matrices, with_zero_row
+from dqgemm.experts.tiles import Tiles, batches, expert_matrices, with_zero_row
 from dqgemm.gemm.activations import activate
-from dqgemm.gemm.autocast import without_autocast
+from dqgemm.gemm.autocast import compute_dtype, without_autocast
 from dqgemm.quant.header import decode_format, flatten_weight, unflatten_weight
 
 

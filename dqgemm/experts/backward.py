@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from dqgemm.experts.mixture import Mixture
-from dqgemm.experts.tiles import Tiles, batches, compute_dtype, expert_matrices, with_zero_row
+from dqgemm.experts.tiles import Tiles, batches, expert_matrices, with_zero_row
 from dqgemm.gemm.activations import activate, activation_gradient
+from dqgemm.gemm.autocast import compute_dtype
 
 TEMPORARIES = 4  # roughly how many copies of a tile's activations exist at one time
 

@@ -19,7 +19,7 @@ from dqgemm.quant.shards import padded_rows
 from dqgemm.runtime import ceil_div
 
 DEQUANTIZING_TOKENS = 128  # an estimate of how many tokens take as long to multiply as their matrix takes to dequantize
-# Of the temporaries that exist at one time. A GPU needs large batches to hide the cost of their launches.
+# A bound on one batch's temporaries. A GPU needs large batches to hide the cost of their launches.
 CPU_BATCH_ELEMENTS, GPU_BATCH_ELEMENTS = 1 << 24, 1 << 28
 
 
@@ -64,10 +64,6 @@ def batches(tiles: Tensor, tile_elements: int) -> Iterator[slice]:
 def with_zero_row(rows: Tensor) -> Tensor:
     """The row that padding reads."""
     return F.pad(rows, (0, 0, 0, 1))
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    return x.dtype if x.is_cuda else torch.float32  # few CPUs multiply 16-bit floats quickly
 
 
 def expert_matrices(stack: PackedWeight, experts: Tensor, parts: int, rows: int, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""How a GEMM takes part in autocast."""
+"""The dtypes that a GEMM computes in: under autocast, and where PyTorch does the multiplying."""
 
 import torch
 from torch import Tensor
@@ -15,3 +15,8 @@ def autocast(x: Tensor) -> Tensor:
 def without_autocast(x: Tensor) -> torch.autocast:
     """For a backward pass, which chooses its own dtypes but may run inside the forward's autocast region."""
     return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """In which PyTorch multiplies x by a dequantized weight."""
+    return x.dtype if x.is_cuda else torch.float32  # few CPUs multiply 16-bit floats quickly

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from dqgemm import quant
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import activation_gradient, output_width
-from dqgemm.gemm.autocast import without_autocast
+from dqgemm.gemm.autocast import compute_dtype, without_autocast
 from dqgemm.quant.header import decode_format, unflatten_weight
 from dqgemm.runtime.tracing import needs_operator, refuse_forward_mode
 
@@ -79,7 +79,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, *saved = ctx.saved_tensors
     bias, *weight = (tensor if unsaved is None else unsaved for tensor, unsaved in zip(saved, ctx.unsaved, strict=True))
     needs_x, _, _, needs_bias, _, needs_residual, _ = ctx.needs_input_grad
-    dtype = grad.dtype if grad.is_cuda else torch.float32  # few CPUs multiply 16-bit floats quickly
+    dtype = compute_dtype(grad)
     grad_x = grad_bias = None
     grad_y = grad.to(dtype)
     if ctx.activation is not None and (needs_x or needs_bias):
