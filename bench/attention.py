@@ -3,7 +3,6 @@
 import argparse
 import math
 import statistics
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
@@ -17,7 +16,7 @@ from torch.nn.attention import SDPBackend
 from bench import report
 from bench.attention_peers import fa3_decode, fa3_prefill, flashmla, sdpa
 from bench.report import OURS, Row
-from bench.timing import COLD_BYTES, Entry, attempt, left_out, race
+from bench.timing import COLD_BYTES, Entry, attempt, race
 from dqgemm.attention import QuantizedKV, decode_attention, flash_attn_func, flash_attn_with_kvcache
 
 HEADS, KV_HEADS, FEATURES = 32, 8, 128  # Llama-3-8B's
@@ -211,8 +210,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             report.save(args.json, device, vars(args), rows=rows)  # an interrupted run keeps its rows
         summarize(suite, [row for row in rows if row["suite"] == suite])
     print(f"wrote {args.json}")
-    if failures := [f"{name} failed: {why}" for name, why in left_out.items() if name.startswith(OURS)]:
-        sys.exit("\n".join(failures))
+    report.exit_unless_ours_ran()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ import dqgemm
 from bench import report
 from bench.decoder import LLAMA3_8B, random_model
 from bench.report import Row, count
-from dqgemm.integrations.transformers.attention import register
 from dqgemm.runtime import launch
 from dqgemm.runtime.cores import usable_cores
 
@@ -46,12 +45,12 @@ def quantized_model(prompts: tuple[int, ...], device: str) -> Any:
     model.set_attn_implementation("eager")
     for tokens in prompts:
         time_prompt(model, tokens)
-    register()
     model.set_attn_implementation("dqgemm")
     return dqgemm.quantize_model(model)
 
 
 def prepare(prompts: tuple[int, ...], device: str) -> None:
+    """Builds the model in a worker, without sending it back."""
     quantized_model(prompts, device)
 
 

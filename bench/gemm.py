@@ -63,7 +63,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--tokens", "--m", nargs="+", type=count, default=[1, 8, 16, 32, 64, 128, 256, 1024, 4096])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the contenders to time")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
-    parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int", help="Humming is the others' only peer")
+    parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int", help="FP8 and FP4 have fewer peers")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--group", type=int, choices=(32, 64, 128, 256, -1), default=128, help="-1: per channel")
     parser.add_argument("--asymmetric", action="store_true", help="our weight has zero points; the peers' has none")

@@ -61,5 +61,5 @@ def save(path: Path, device: str, settings: Mapping[str, Any], **results: Any) -
 
 def exit_unless_ours_ran() -> None:
     """A missing peer is ordinary. A failure of our own must not pass for a result."""
-    if OURS in left_out:
-        sys.exit(f"{OURS} failed: {left_out[OURS]}")
+    if failures := [f"{name} failed: {why}" for name, why in left_out.items() if name.startswith(OURS)]:
+        sys.exit("\n".join(failures))

@@ -44,7 +44,7 @@ def cold_copies(nbytes: int, cold_bytes: float = COLD_BYTES) -> int:
 
 
 def build_copies(name: str, make: Callable[[], T], copies: int) -> list[T]:
-    """None at all if contender `name` cannot be built."""
+    """The list is empty if contender `name` cannot be built."""
     return attempt(name, lambda: [make() for _ in range(copies)]) or []
 
 
