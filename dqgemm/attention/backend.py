@@ -1,4 +1,4 @@
-"""Runs a checked call on its device's backend, which never sees an empty call or an unaligned tensor."""
+"""Runs a checked call on its device's backend, after dealing with empty calls, odd head sizes and alignment."""
 
 import math
 import os

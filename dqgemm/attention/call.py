@@ -9,7 +9,7 @@ MAX_SPLITS = 128  # parts into which a request's keys may be divided
 
 
 class Store(NamedTuple):
-    """Keys or values, as [outer, inner, kv_heads, features] with any strides but a last one of 1.
+    """Keys or values, as [outer, inner, kv_heads, features] with any strides. On a GPU, the last one is 1.
 
     A quantized store holds uint8 codes, standing for (code - 2 ** (bits - 1)) * scale. Two int4 codes share a byte,
     the even feature in the low half. Scales are float32 [outer, inner, kv_heads, groups]: one group for int8, and one

@@ -16,9 +16,9 @@ def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor)
     check_packed(mixture.down)
     (tokens, top_k), hidden_size = top_k_index.shape, x.size(1)
 
-    routes = top_k_index.flatten().long()
-    (routed,) = torch.where((routes >= 0) & (routes < mixture.num_experts))
-    sorted_experts, order = routes[routed].sort()
+    choices = top_k_index.flatten().long()
+    (routed,) = torch.where((choices >= 0) & (choices < mixture.num_experts))
+    sorted_experts, order = choices[routed].sort()
     routed = routed[order]
     used, counts = sorted_experts.unique_consecutive(return_counts=True)
 

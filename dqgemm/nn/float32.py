@@ -1,7 +1,7 @@
 """Float32 activations in a 16-bit model on a GPU, whose kernels take only 16 bits.
 
 PEFT's `prepare_model_for_kbit_training` casts a model's parameters to float32, and expects its quantized layers to
-go on computing in 16 bits. A layer that is itself float32 was never cast, so there the kernels' own error stands.
+go on computing in 16 bits. A layer whose own dtype is float32 rounds nothing, and so raises TypeError on a GPU.
 """
 
 import torch

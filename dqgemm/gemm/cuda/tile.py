@@ -1,4 +1,4 @@
-"""What every family of GEMM kernels has to say about its tiles. stream.py, persistent.py and multistage.py say it."""
+"""The base class of the GEMM's tiles. stream.py, persistent.py and multistage.py each derive a family from it."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -98,7 +98,7 @@ class Tile(ABC):
         return busy + (gemm.tokens - busy) // self.tokens
 
     def most_tokens(self, gemm: Gemm) -> int:
-        """That one tile is given. A dense layer's are shared out evenly, so that no load runs far past x."""
+        """The most that one tile gets. A dense layer's are shared out evenly, so that no load runs far past x."""
         return min(self.tokens, gemm.tokens) if gemm.experts else ceil_div(gemm.tokens, self.token_tiles(gemm))
 
     def usable_sms(self, splits: int, device: Device) -> float:
