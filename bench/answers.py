@@ -59,14 +59,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
     hub = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
-    names = "bits", "group_size", "symmetric", "weight_type", "skip", "calibration", "device", "allow_pickle"
-    options = {name: getattr(args, name) for name in names} | {"layer_bits": args.layer_bits and dict(args.layer_bits)}
+    own = "model", "questions", "answer_tokens"
+    options = {name: value for name, value in vars(args).items() if name not in own}
+    options["layer_bits"] = args.layer_bits and dict(args.layer_bits)
     try:
         questions = [line for line in read_text(args.questions).splitlines() if line.strip()]
         tokenizer = AutoTokenizer.from_pretrained(args.model, **hub)
         reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, **hub).to(args.device)
         answers = greedy_answers(reference, tokenizer, questions, args.answer_tokens)
-        model = dqgemm.from_pretrained(args.model, dtype=dtype, **options, **hub)
+        model = dqgemm.from_pretrained(args.model, dtype=dtype, **options)
     except (OSError, ValueError) as error:
         raise SystemExit(error) from error
     tokens = sum(answer.length for answer in answers)

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from bench.report import OURS, Row, speed_ups, summed
+from dqgemm.quant.formats import codec_class
 
 # Label, colour and marker. The colours are Okabe and Ito's, which colour-blind readers can tell apart.
 STYLES = {
@@ -38,9 +39,12 @@ Plot = tuple[str, str, Callable[[Axes], None]]  # a file name's ending, a title,
 
 def describe(results: dict[str, Any], model: str) -> str:
     settings = results["settings"]
-    group = "per channel" if settings["group"] == -1 else f"group {settings['group']}"
+    weight_type = settings.get("weight_type", "int")
+    name = f"int{settings['bits']}" if weight_type == "int" else weight_type
+    size = codec_class(weight_type).fixed_group_size or settings["group"]
+    group = "per channel" if size == -1 else f"group {size}"
     modes = [mode for mode in ("asymmetric", "act_order", "batch_invariant", "spaced") if settings[mode]]
-    weights = ", ".join([f"int{settings['bits']}", group, settings["dtype"], *modes]).replace("_", "-")
+    weights = ", ".join([name, group, settings["dtype"], *modes]).replace("_", "-")
     return f"One {model} block's linear layers on {results['device']}\n{weights}"
 
 

@@ -13,6 +13,7 @@ import torch
 from dqgemm import _C
 from dqgemm.attention.cuda import variants as attention_variants
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
+from dqgemm.attention.padding import HEAD_STEP
 from dqgemm.cli.options import (
     add_layer_options,
     layer_choices,
@@ -75,8 +76,8 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
     """For any model with one of the formats and head sizes that the options list."""
     if arguments.kv_bits != [16] and not arguments.head_size:
         raise ValueError("--kv-bits needs MODEL or --head-size")
-    if arguments.skip is not None or arguments.layer_bits:
-        raise ValueError("--skip and --layer-bits need MODEL")
+    if arguments.skip is not None or arguments.layer_bits or arguments.embedding_bits:
+        raise ValueError("--skip, --layer-bits and --embedding-bits need MODEL")
     names = arguments.dtype or list(DTYPES)
     dtypes = [DTYPES[name] for name in names]
     # GPTQ and AWQ checkpoints have float16 scales, whatever dtype they run in.
@@ -156,4 +157,4 @@ def parse_arch(text: str) -> str:
 def parse_head_size(text: str) -> int:
     if not text.isdecimal() or int(text) not in (*range(1, WIDEST_FOR_ONE_WARP + 1), 288, 576):
         raise argparse.ArgumentTypeError(f"must be from 1 to {WIDEST_FOR_ONE_WARP}, 288 or 576, not {text}")
-    return ceil_div(int(text), 8) * 8  # attention pads a head to this
+    return ceil_div(int(text), HEAD_STEP) * HEAD_STEP  # attention pads a head to this

@@ -128,6 +128,12 @@ def test_precompile_refuses_a_cache_without_attention(sandbox, capsys):
     assert "--kv-bits needs MODEL or --head-size" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("option", ["--skip=lm_head", "--layer-bits=down_proj=8", "--embedding-bits=8"])
+def test_precompile_refuses_a_choice_of_layers_without_a_model(option, sandbox, capsys):
+    assert main(["precompile", "--arch", "sm_80", option]) == 1
+    assert "need MODEL" in capsys.readouterr().err
+
+
 def test_version(capsys):
     with pytest.raises(SystemExit) as stopped:
         main(["--version"])
