@@ -17,9 +17,9 @@ def randn(*shape, device="cpu", dtype=BF16):
     return torch.randn(shape).to(device, dtype)
 
 
-def random_packed(device="cpu", out_features=OUT, in_features=IN, dtype=BF16):
+def random_packed(device="cpu", out_features=OUT, in_features=IN):
     weight = torch.randn(out_features, in_features) / in_features**0.5
-    return dqgemm.prepack(dqgemm.quantize(weight.to(device, dtype)))
+    return dqgemm.prepack(dqgemm.quantize(weight.to(device, BF16)))
 
 
 def random_layer(device="cpu", in_features=IN, out_features=OUT, bias=True, dtype=BF16, **format):

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.foreign_writer import (
-    SMALLEST_GROUP,
     ForeignWriter,
     Layer,
     Layout,
@@ -28,6 +27,7 @@ from dqgemm.checkpoints.reader import Declared, Decoded, Parts, Scheme, split_wo
 from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, RowMajorReader, block_size, for_each_row
 from dqgemm.quant import QuantizedWeight
 from dqgemm.quant.formats.fp4 import Mxfp4, Nvfp4
+from dqgemm.quant.groups import SMALLEST_GROUP
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),

@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -14,9 +13,8 @@ from torch.nn.functional import pad
 
 from dqgemm.checkpoints.reader import Parts, Scheme, Shape
 from dqgemm.quant import QuantizedWeight
-from dqgemm.quant.groups import contiguous_groups
+from dqgemm.quant.groups import SMALLEST_GROUP, contiguous_groups
 
-SMALLEST_GROUP = 32  # the narrowest that GPU kernels take for integers, ours included
 # The layers that vLLM runs as one, and its name for the result.
 FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
@@ -118,11 +116,7 @@ def whole_group_size(layer: Layer, group_size: int) -> int:
 def in_whole_groups(layer: Layer, weight: QuantizedWeight) -> QuantizedWeight:
     """The same weight without a short last group, which other readers refuse. Narrower groups repeat the scales."""
     size = whole_group_size(layer, weight.group_size)
-    if weight.g_idx is not None or size == weight.group_size:
-        return weight
-    groups = weight.column_groups()[::size].long()
-    zeros = None if weight.zeros is None else weight.zeros[:, groups]
-    return replace(weight, scales=weight.scales[:, groups], zeros=zeros, group_size=size)
+    return weight if weight.g_idx is not None or size == weight.group_size else weight.in_groups_of(size)
 
 
 def join_words(fields: Tensor, bits: int, word: torch.dtype = torch.int32) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dqgemm.convert.earlier_states import accept_float_state
 from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, activate, is_gated
-from dqgemm.nn.experts import QuantExperts, stack_prefixes
+from dqgemm.nn.experts import QuantExperts, gate_and_up_rows, stack_prefixes
 from dqgemm.quant import PackedWeight, shards, to_device
 from dqgemm.quant.header import packed_state
 
@@ -55,9 +55,8 @@ class ExpertsForm(NamedTuple):
         """The projections that a stack holds, and which of an expert's rows each one has."""
         if prefix != "gate_up_":
             return {f"{prefix}proj": slice(None)}
-        if self.is_interleaved:
-            return {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-        return {"gate_proj": slice(self.intermediate_size), "up_proj": slice(self.intermediate_size, None)}
+        gate, up = gate_and_up_rows(self.intermediate_size, self.is_interleaved)
+        return {"gate_proj": gate, "up_proj": up}
 
     def by_rows(self, stack: Tensor) -> Tensor:
         """A view of a stack of weights or biases whose second dimension is out_features."""

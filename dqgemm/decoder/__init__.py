@@ -1,4 +1,4 @@
-"""Decoder: a transformers model's decode step as one chain of our kernels."""
+"""Decoder: generating from a transformers model, with one CUDA graph for each decode step."""
 
 from dqgemm.decoder.decoder import Decoder
 

@@ -6,6 +6,8 @@ from torch.nn.functional import pad
 
 from dqgemm.quant.blocks import row_blocks
 
+SMALLEST_GROUP = 32  # the narrowest that GPU kernels take for integers, ours included
+
 
 def group_width(in_features: int, group_size: int) -> int:
     """Columns in the first group of a weight without `g_idx`."""

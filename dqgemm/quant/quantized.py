@@ -91,6 +91,12 @@ class QuantizedWeight:
             return self.g_idx
         return contiguous_groups(self.codes.shape[1], self.group_size, self.codes.device)
 
+    def in_groups_of(self, size: int) -> "QuantizedWeight":
+        """The same weight in narrower groups, which repeat the scales. `size` divides `group_size`, without `g_idx`."""
+        groups = self.column_groups()[::size].long()
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return replace(self, scales=self.scales[:, groups], zeros=zeros, group_size=size)
+
     def zero_points(self) -> Tensor:
         """Each group's zero point in an integer weight, stored or implied."""
         if self.zeros is not None:

@@ -190,6 +190,11 @@ def test_each_family_s_experts_come_back(family, out):
     assert_same_weights(model, out)
 
 
+def test_a_quantized_embedding_is_refused(out):
+    with pytest.raises(ValueError, match=r"model\.embed_tokens.*not QuantEmbedding"):
+        dqgemm.export(dqgemm.quantize_model(w.tiny_model(**SMALL), **ROUNDING, embedding_bits=8), out)
+
+
 def test_experts_with_biases_are_exported_only_in_float(out):
     with pytest.raises(ValueError, match=r"mlp\.experts.*experts with biases.*--skip experts,lm_head"):
         dqgemm.export(dqgemm.quantize_model(mixtures.tiny_mixture("gpt-oss"), group_size=-1), out)

@@ -147,10 +147,10 @@ def edit_tensors(folder, change):
     save_tensors(folder / "model.safetensors", tensors)
 
 
-def split_into_shards(folder, count=3):
+def split_into_shards(folder):
     """Round robin, so that every layer is split between files."""
     tensors = load_file(folder / "model.safetensors")
-    places = {key: f"part-{index % count}.safetensors" for index, key in enumerate(sorted(tensors))}
+    places = {key: f"part-{index % 3}.safetensors" for index, key in enumerate(sorted(tensors))}
     for file in set(places.values()):
         save_tensors(folder / file, {key: tensors[key] for key in places if places[key] == file})
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})

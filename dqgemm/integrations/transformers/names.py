@@ -24,7 +24,7 @@ from dqgemm.integrations.transformers.experts import stored_names
 from dqgemm.integrations.transformers.rows import join_rows, split_rows
 from dqgemm.integrations.transformers.steps import Weights
 
-_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MIXTRAL_NAME = re.compile(r"(?<=\d\.)w[123](?=\.weight$)")
 _PLURAL_NAME = re.compile(r"\.(gate_up_proj|down_proj)s\.(\d+)\.")  # quantizers' lists of gpt-oss's experts
 
@@ -52,7 +52,7 @@ def by_model_name(checkpoint: Checkpoint, model: Any, conversions: Sequence[Any]
         """The name, and the pattern of the converter that leads there."""
         if is_converted and (key in state or key in expert_parts):
             return key, None
-        respelled = _MIXTRAL_NAME.sub(lambda match: _MIXTRAL_PROJECTIONS[match[0]], key)
+        respelled = _MIXTRAL_NAME.sub(lambda match: MIXTRAL_PROJECTIONS[match[0]], key)
         for spelling, rules, targets in (
             (_PLURAL_NAME.sub(r".\2.\1.", respelled), (renamings, []), expert_parts),
             (key, (renamings, applicable), state),

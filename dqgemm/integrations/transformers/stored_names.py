@@ -18,9 +18,10 @@ from transformers.core_model_loading import (
 
 from dqgemm.checkpoints.foreign_writer import Layer, Release
 from dqgemm.convert.fused_experts import ExpertsForm, experts_form
+from dqgemm.integrations.transformers.names import MIXTRAL_PROJECTIONS
 from dqgemm.nn.linear import float_weight, linear_class
 
-_MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_MIXTRAL = {projection: stored for stored, projection in MIXTRAL_PROJECTIONS.items()}
 
 
 class StoredNames:

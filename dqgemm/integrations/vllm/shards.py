@@ -6,10 +6,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from dqgemm.quant import PackedWeight, QuantizedWeight, prepack, slice_columns
-from dqgemm.quant.groups import group_count
+from dqgemm.quant.groups import SMALLEST_GROUP
 from dqgemm.runtime import ceil_div
-
-SMALLEST_GROUP = 32
 
 
 def take_rows(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
@@ -39,10 +37,4 @@ def _with_group_boundary(weight: QuantizedWeight, column: int) -> QuantizedWeigh
     size = math.gcd(weight.group_size, column)
     if weight.g_idx is not None or weight.group_size in (-1, size) or size % SMALLEST_GROUP:
         return weight
-
-    def divided(table: Tensor) -> Tensor:
-        repeated = table.repeat_interleave(weight.group_size // size, dim=1)
-        return repeated[:, : group_count(weight.codes.shape[1], size)]
-
-    zeros = None if weight.zeros is None else divided(weight.zeros)
-    return replace(weight, scales=divided(weight.scales), zeros=zeros, group_size=size)
+    return weight.in_groups_of(size)
