@@ -86,9 +86,10 @@ class BlockFitter:
         sums, first = _Sums(), stage[0]
         for call in self.calls:
             if inputs := self._watch(call, call.drifted, self.weights, [first])[0].get(first):
-                exact_inputs = self._watch(call, call.exact, {}, [first])[0].get(first, inputs)
-                x, exact = _rows(call, inputs), _rows(call, exact_inputs)
-                sums.add(x, exact - x if exact.shape == x.shape else None)
+                exact = self._watch(call, call.exact, {}, [first])[0].get(first, [])
+                pairs = zip(exact if len(exact) == len(inputs) else inputs, inputs, strict=True)
+                x, aims = _rows(call, inputs), _rows(call, [[call.paired(*a, *b)] for a, b in pairs])
+                sums.add(x, aims - x)
         for layer in stage:
             weight = float_weight(layer.module).float()
             self._quantize(layer, sums, None if sums.errors is None else weight @ sums.errors)
@@ -100,7 +101,7 @@ class BlockFitter:
             seen, output = self._watch(call, call.drifted, self.weights, [layer], to_the_end=True)
             if layer in seen:
                 x, exact = _rows(call, seen[layer]), call.exact_output(self.block).to(output.device)
-                errors = call.rows(exact.float() - output)
+                errors = call.rows(call.paired(exact, output).float() - output)
                 sums.add(x, errors if len(errors) == len(x) else None)
         self._quantize(layer, sums, sums.errors)
 

@@ -22,14 +22,11 @@ class ModelInputs(NamedTuple):
     def passed_to(self, function: Any, **options: Any) -> Any:
         return function(*moved(self.args, self.device), **moved(self.kwargs, self.device), **options)
 
-    def masks(self) -> dict[int, Tensor]:
-        """Which rows of a layer's input are no padding, by the number of rows that such an input has."""
-        masks: dict[int, Tensor] = {}
-        for mask in map(self.kwargs.get, ("attention_mask", "decoder_attention_mask")):
-            if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.all():
-                is_real = mask.flatten().to(self.device) != 0
-                masks[len(is_real)] = is_real & masks.get(len(is_real), is_real)
-        return masks
+    def masks(self) -> list[Tensor]:
+        """Which tokens are no padding, for the encoder and the decoder if they have any."""
+        masks = [self.kwargs.get(key) for key in ("attention_mask", "decoder_attention_mask")]
+        padded = [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.all()]
+        return [mask.to(self.device) != 0 for mask in padded]
 
 
 def model_inputs(model: Any, batch: Batch, layers: Collection[nn.Module], device: torch.device | None) -> ModelInputs:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch import nn
 
 from tests.checkpoints.writers import SIZES
 from tests.integrations import mixtures
@@ -40,6 +41,18 @@ FAMILIES = {
         IDS | {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 2, "num_heads": 2},
     ),
 }
+
+
+class Sharing(nn.Module):
+    """Each block starts with a layer that is also a block of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared = nn.ModuleList([nn.Linear(32, 32)])
+        self.blocks = nn.Sequential(*(nn.Sequential(self.shared[0], nn.Linear(32, 32)) for _ in range(2)))
+
+    def forward(self, x):
+        return self.blocks(x)
 
 
 def tiny_family(family, samples=8, **changes):

@@ -13,6 +13,7 @@ from dqgemm.integrations.calibration import calibration_tokens
 from dqgemm.quant import dequantize
 from dqgemm.quant.feedback import quantize_with_feedback
 from tests.layers import assert_same_state, float_twin, from_hub, snapshot
+from tests.nn.families import Sharing
 
 VOCABULARY, PYTHIA = 50, "EleutherAI/pythia-14m"
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -117,6 +118,40 @@ def test_separate_experts_are_fitted_to_their_own_tokens():
     model = quantize_model(copy.deepcopy(original), group_size=32, calibration={"input": x})
     for index in range(2):
         assert_fitted(model[0].experts[index][0], original[0].experts[index][0].weight, x[(x[:, 0] > 0) == index])
+
+
+def test_a_step_in_place_between_blocks_counts():
+    first, second, batch = nn.Linear(32, 32), nn.Linear(32, 32), {"input": torch.randn(200, 32)}
+    models = [copy.deepcopy(nn.Sequential(first, nn.ReLU(inplace), second)) for inplace in (True, False)]
+    assert_same_state(*(quantize_model(model, calibration=batch).state_dict() for model in models))
+
+
+def test_a_layer_that_the_blocks_share_with_their_owner():
+    model = quantize_model(Sharing(), calibration={"x": torch.randn(200, 32)})
+    assert len(quantized_layers(model)) == 3 and model.shared[0] is model.blocks[1][0]
+
+
+class Choosing(nn.Module):
+    """Its last layer gets the half of the tokens that score highest, in the order of their scores."""
+
+    def __init__(self, drops_others):
+        super().__init__()
+        self.first, self.last, self.drops_others = nn.Linear(32, 32), nn.Linear(32, 32), drops_others
+
+    def forward(self, x):
+        x = x + self.first(x)
+        index = x[:, 0].topk(len(x) // 2).indices
+        return x[index] + self.last(x[index]) if self.drops_others else x.index_add(0, index, self.last(x[index]))
+
+
+@pytest.mark.parametrize("drops_others", [False, True])
+@torch.no_grad()
+def test_no_token_is_aimed_at_the_result_of_another(drops_others):
+    original, x = nn.Sequential(Choosing(drops_others), nn.Linear(32, 32)), torch.randn(2000, 32)
+    model = quantize_model(copy.deepcopy(original), calibration={"input": x})
+    for name, layer in quantized_layers(model).items():
+        weight = original.get_submodule(name).weight
+        assert (layer.dequantize() - weight).norm() < 0.12 * weight.norm()  # rounding errs by 0.06
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "qwen3_moe"])

@@ -79,6 +79,17 @@ def test_what_the_padding_holds_makes_no_difference():
     assert_same_state(first.state_dict(), second.state_dict())
 
 
+def test_padding_is_found_where_the_length_comes_first():
+    class LengthFirst(nn.Sequential):
+        def forward(self, x, attention_mask):
+            return super().forward(x.transpose(0, 1))
+
+    original, x, mask = LengthFirst(nn.Linear(32, 8)), torch.randn(4, 16, 32), torch.arange(16).expand(4, 16) < 9
+    batches = [{"x": each, "attention_mask": mask} for each in (x, x * mask[..., None])]
+    first, second = (quantize_model(copy.deepcopy(original), calibration=batch) for batch in batches)
+    assert_same_state(first.state_dict(), second.state_dict())
+
+
 @pytest.mark.filterwarnings("error:No calibration data")
 @pytest.mark.parametrize(("family", "key"), [("whisper", "input_features"), ("t5", "input_ids")])
 def test_a_decoder_without_inputs_reads_its_own_answers(family, key):
