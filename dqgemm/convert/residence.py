@@ -38,18 +38,19 @@ def one_block_at_a_time(model: nn.Module, device: torch.device | None) -> Iterat
     names = {owners[name] for name, module in modules.items() if linear_class(module) or is_fused_experts(module)}
     blocks = {modules[name] for name in names if name}
     outside = {module for name, module in modules.items() if not owners[name] or owners[name] not in names}
-    held = None
+    block_around = {module: block for block in blocks for module in block.modules()} | {each: each for each in blocks}
+    held: set[nn.Module] = set()
 
-    def hold(block: nn.Module, *_: Any) -> None:
+    def hold(module: nn.Module, *_: Any) -> None:
         nonlocal held
-        if block in blocks and block is not held:
+        if module not in held and (module in blocks or module not in outside):
             current.close()
-            current.enter_context(_copied(block.modules(), device))
-            held = block
+            held = set(block_around[module].modules())
+            current.enter_context(_copied(held, device))
 
     with _copied(outside, device), ExitStack() as hooks, ExitStack() as current:
-        for block in blocks:
-            hooks.enter_context(block.register_forward_pre_hook(hold))
+        for module in block_around:  # a model may call a block's parts itself
+            hooks.enter_context(module.register_forward_pre_hook(hold))
         yield hold
 
 

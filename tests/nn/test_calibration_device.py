@@ -11,7 +11,7 @@ import dqgemm
 from dqgemm.integrations.transformers import pretrained
 from tests.checkpoints import writers as w
 from tests.layers import assert_same_state, snapshot
-from tests.nn.families import tiny_family
+from tests.nn.families import Sharing, tiny_family
 
 OTHER = torch.device("cpu", 1)
 NARROW = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 8}  # the stand-in is slow
@@ -81,6 +81,21 @@ def test_an_encoder_and_a_decoder_move_too():
     with OtherDevice(model):
         dqgemm.quantize_model(model, calibration=batch, device=OTHER)
     assert_same_state(model.state_dict(), expected.state_dict())
+
+
+def test_a_block_stays_while_one_inside_it_runs():
+    model, batch = Sharing(), {"x": torch.randn(64, 32)}
+    expected = dqgemm.quantize_model(copy.deepcopy(model), calibration=batch)
+    with OtherDevice(model):
+        dqgemm.quantize_model(model, calibration=batch, device=OTHER)
+    assert_same_state(model.state_dict(), expected.state_dict())
+
+
+def test_a_block_whose_parts_the_model_calls_moves_too():
+    model = Sharing()
+    model.forward = lambda x: model.blocks[1][1](model.shared[0](x))
+    with OtherDevice(model), pytest.warns(UserWarning, match="rounded to nearest"):
+        dqgemm.quantize_model(model, calibration={"x": torch.randn(64, 32)}, device=OTHER)
 
 
 def test_an_error_gives_the_model_its_own_tensors_back():
