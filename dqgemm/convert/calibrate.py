@@ -12,10 +12,10 @@ from torch import nn
 from dqgemm.convert.block_fitting import BlockFitter, Layer
 from dqgemm.convert.blocks import record_calls
 from dqgemm.convert.fused_experts import is_fused_experts
-from dqgemm.convert.model_inputs import model_inputs
+from dqgemm.convert.model_inputs import is_of_transformers, model_inputs
 from dqgemm.convert.progress import progress_bar
 from dqgemm.convert.residence import block_of, one_block_at_a_time
-from dqgemm.convert.samples import Calibration, calibration_batches
+from dqgemm.convert.samples import Calibration, calibration_batches, checking_ids
 from dqgemm.nn.linear import float_weight
 from dqgemm.quant import PackedWeight
 
@@ -43,7 +43,8 @@ def calibrate(
         batches = calibration_batches(model, calibration, max(map(_columns, modules)), progress)
         inputs = [model_inputs(model, batch, modules, device) for batch in batches]
         reading = progress_bar(inputs, desc="Reading samples", unit="batch", show=progress)
-        calls = record_calls(model, members, reading, device)
+        with _without_caches(model), checking_ids(model):
+            calls = record_calls(model, members, reading, device)
         for block in progress_bar(list(calls), desc="Calibrating", unit="block", show=progress):
             hold(block)
             packed |= BlockFitter(block, calls.pop(block), members[block], schemes).fit()
@@ -61,12 +62,32 @@ def _columns(layer: Any) -> int:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout, gradients and autocast. Autocast would round the Hessians."""
+    """Turn off dropout, gradients, autocast and nn.Transformer's fast path.
+
+    Autocast would round the Hessians, and the fast path would give the layers nested tensors.
+    """
     modes = {module: module.training for module in model.modules()}
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         model.eval()
+        torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad(), torch._C._DisableAutocast():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def _without_caches(model: nn.Module) -> Iterator[None]:
+    """For transformers models inside `model`, which no argument reaches. A cache would grow with each repeated call."""
+    configs: list[Any] = [getattr(module, "config", None) for module in model.modules() if is_of_transformers(module)]
+    caching = [config for config in configs if getattr(config, "use_cache", None) is True]
+    try:
+        for config in caching:
+            config.use_cache = False
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True

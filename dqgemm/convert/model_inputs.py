@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dqgemm.convert.own_text import text_config
 from dqgemm.convert.residence import moved
-from dqgemm.convert.samples import Batch
+from dqgemm.convert.samples import Batch, token_embedding
 
 OWN_ANSWER_LENGTH = 128
 
@@ -36,25 +36,35 @@ def model_inputs(model: Any, batch: Batch, layers: Collection[nn.Module], device
     for key, value in kwargs.items():
         if isinstance(value, Tensor) and value.is_floating_point():
             kwargs[key] = value.to(like.dtype)
-    inputs = ModelInputs(args, kwargs, device or like.device)
-    if not hasattr(model, "get_output_embeddings"):  # not a model of transformers
+    inputs = ModelInputs(args, kwargs, device or (token_embedding(model).weight if args else like).device)
+    if not is_of_transformers(model):
         return inputs
 
     parameters = signature(model.forward).parameters
-    if not getattr(model.config, "is_encoder_decoder", False):
+    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         kwargs.pop("labels", None)  # a loss would need all the logits
     elif model.can_generate() and not kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}:
         kwargs |= _own_answers(model, inputs)
     if "use_cache" in parameters or hasattr(text_config(model), "use_cache"):
         kwargs["use_cache"] = False  # a cache would grow with every repeated call
-    if "logits_to_keep" in parameters and "labels" not in kwargs and model.get_output_embeddings() not in layers:
+    if "logits_to_keep" in parameters and "labels" not in kwargs and _head(model).isdisjoint(layers):
         kwargs["logits_to_keep"] = 1
     return inputs
 
 
+def is_of_transformers(model: nn.Module) -> bool:
+    return hasattr(model, "get_output_embeddings")
+
+
+def _head(model: Any) -> set[nn.Module]:
+    """The modules that `logits_to_keep` hides tokens from. BERT's head has a layer before the output layer."""
+    return set(model.modules()) - set(getattr(model, "base_model", model).modules()) | {model.get_output_embeddings()}
+
+
 def _own_answers(model: Any, inputs: ModelInputs) -> dict[str, Tensor]:
     """The decoder's inputs, for a batch that has only the encoder's: the model's greedy translation or transcript."""
-    context = getattr(model.config, "max_position_embeddings", None) or getattr(model.config, "max_target_positions", 0)
+    config = text_config(model)
+    context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", 0)
     length = min(OWN_ANSWER_LENGTH, context // 2 or OWN_ANSWER_LENGTH)  # Whisper's prompt needs room too
     options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True, "disable_compile": True}
     ids = inputs.passed_to(model.generate, max_new_tokens=length, **options)["sequences"]

@@ -1,7 +1,10 @@
 """What a model is calibrated on: token ids, batches of keyword arguments, or text that the model writes itself."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from inspect import signature
 from itertools import groupby
 from typing import Any, Literal
 
@@ -40,22 +43,44 @@ def calibration_batches(model: nn.Module, calibration: Calibration, columns: int
     context = context if context > 1 else sys.maxsize
     samples: Sequence[Batch]
     if isinstance(calibration, ChatFormat):
-        _check_ids(model, [torch.tensor(ids) for ids in calibration[:3]])
-        samples = own_conversations(_writer(model), _embedding(model), context, columns, calibration, progress)
+        _check_ids(
+            torch.tensor(calibration.opening + calibration.before_answer + calibration.after_answer),
+            token_embedding(model),
+        )
+        samples = own_conversations(_writer(model), token_embedding(model), context, columns, calibration, progress)
     elif isinstance(calibration, str) and calibration == "self":
-        samples = own_text(_writer(model), _embedding(model), context, columns, progress)
+        samples = own_text(_writer(model), token_embedding(model), context, columns, progress)
     else:
         samples = checked_samples(calibration)
     texts = [piece for sample in samples if isinstance(sample, Tensor) for piece in sample.split(context)]
     batches: list[Any] = [sample for sample in samples if isinstance(sample, Mapping)]
-    ids = [batch[key] for batch in batches for key in ("input_ids", "decoder_input_ids") if key in batch]
-    if texts and (needed := getattr(model, "main_input_name", "input_ids")) != "input_ids":
-        raise TypeError(f"{type(model).__name__} takes {needed}: calibrate it on batches from its processor")
-    if texts or ids:
-        _check_ids(model, texts + ids)
+    if texts:
+        if (needed := _main_input(model)) != "input_ids":
+            raise TypeError(f"{type(model).__name__} takes {needed}: calibrate it on batches from its processor")
+        _check_ids(torch.cat(texts), token_embedding(model))
     for length, equals in groupby(sorted(texts, key=len), key=len):
         batches += torch.stack(list(equals)).split(max(1, BATCH_TOKENS // length))
     return batches
+
+
+@contextmanager
+def checking_ids(model: nn.Module) -> Iterator[None]:
+    """Check each embedding's ids as it is called.
+
+    Only the model knows which table a batch's ids are for: a decoder may have its own, and image tokens may have none.
+    """
+
+    def check(owner: str, table: nn.Embedding, args: tuple[Any, ...]) -> None:
+        if args and isinstance(args[0], Tensor) and args[0].numel():
+            _check_ids(args[0], table, owner)
+
+    vocabularies = set(map(_input_embeddings, model.modules()))
+    with ExitStack() as hooks:
+        for name, table in model.named_modules():
+            # Other subclasses, such as BART's positions, take something else than their own row numbers.
+            if isinstance(table, nn.Embedding) and (table in vocabularies or type(table) is nn.Embedding):
+                hooks.enter_context(table.register_forward_pre_hook(partial(check, name)))
+        yield
 
 
 def _token_ids(index: int, item: Any) -> Tensor:
@@ -77,25 +102,34 @@ def _keywords(index: int, batch: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in batch.items() if value is not None}
 
 
-def _check_ids(model: nn.Module, ids: list[Tensor]) -> None:
+def _check_ids(ids: Tensor, table: nn.Embedding, owner: str = "the model") -> None:
     """On a GPU, an id out of range would end the process's use of CUDA."""
-    vocabulary = _embedding(model).num_embeddings
-    low, high = map(int, torch.cat([each.flatten().cpu() for each in ids]).aminmax())
-    if low < 0 or high >= vocabulary:
-        raise ValueError(f"calibration has token ids from {low} to {high}, but the model's vocabulary has {vocabulary}")
+    (low, high), size = map(int, ids.aminmax()), table.num_embeddings
+    if low < 0 or high >= size:
+        raise ValueError(f"calibration has ids from {low} to {high}, but {owner}'s vocabulary has {size}")
+
+
+def _main_input(model: nn.Module) -> str:
+    takes_ids = next(iter(signature(model.forward).parameters), None) == "input_ids"
+    return "input_ids" if takes_ids else getattr(model, "main_input_name", "input_ids")
 
 
 def _writer(model: nn.Module) -> nn.Module:
-    if not hasattr(model, "generate") or getattr(model, "main_input_name", "input_ids") != "input_ids":
+    if not hasattr(model, "generate") or _main_input(model) != "input_ids":
         raise TypeError(
             f"calibration='self' needs a model that generates text from text, unlike {type(model).__name__}"
         )
     return model
 
 
-def _embedding(model: Any) -> nn.Embedding:
-    owner = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else model
-    for module in owner.modules():
+def _input_embeddings(model: Any) -> nn.Module | None:
+    with suppress(AttributeError, NotImplementedError):
+        return model.get_input_embeddings()
+    return None
+
+
+def token_embedding(model: nn.Module) -> nn.Embedding:
+    for module in (_input_embeddings(model) or model).modules():
         if isinstance(module, nn.Embedding):
             return module
     raise TypeError(f"calibration has token ids, but {type(model).__name__} has no nn.Embedding")

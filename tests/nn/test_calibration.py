@@ -22,6 +22,7 @@ GROUPED = {"intermediate_size": 96, "num_key_value_heads": 2}
 MODELS = {
     "llama": GROUPED,
     "gpt2": {},
+    "bert": {"intermediate_size": 32, "num_hidden_layers": 1, "is_decoder": True},
     "gemma2": GROUPED | {"head_dim": 16, "sliding_window": 4},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},  # has layers outside its blocks
     "bloom": {},  # its blocks return tuples
@@ -175,6 +176,31 @@ def test_any_module_that_takes_token_ids():
         assert_fitted(model.get_submodule(name), source.weight, inputs_of(original, source, ids))
 
 
+def test_a_model_inside_a_module_gets_no_cache():
+    model, ids = tiny(num_hidden_layers=1, attn_implementation="eager").model, tokens()
+    expected = quantize_model(copy.deepcopy(model), calibration=ids)
+    wrapper = nn.ModuleDict({"inner": model})
+    wrapper.forward = lambda ids: model(ids)
+    quantize_model(wrapper, calibration=ids)
+    assert_same_state(model.state_dict(), expected.state_dict())
+    assert model.config.use_cache
+
+
+@pytest.mark.filterwarnings("error:No calibration data")
+def test_torchs_own_encoder_with_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), 1)
+    padding = torch.arange(8) >= torch.tensor([[8], [5]])
+    quantize_model(model, calibration={"src": torch.randn(2, 8, 32), "src_key_padding_mask": padding})
+    assert len(quantized_layers(model)) == 2 and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_module_that_only_resembles_a_transformers_model():
+    model = Plain()
+    model.get_output_embeddings, model.main_input_name = lambda: None, "tokens"
+    model.forward = lambda input_ids, use_cache: Plain.forward(model, input_ids)
+    assert quantized_layers(quantize_model(model, skip="unused", calibration=tokens()))
+
+
 def test_mode_dtype_and_autocast_change_nothing(device):
     original, ids = tiny("gpt2").to(device, torch.bfloat16), tokens()
     expected = quantize_model(copy.deepcopy(original), skip=(), calibration=ids)
@@ -193,6 +219,13 @@ def test_an_output_layer_sees_every_token():
     original, ids = tiny(tie_word_embeddings=False), tokens()
     model = quantize_model(copy.deepcopy(original), group_size=32, skip=(), calibration=ids)
     assert_fitted(model.lm_head, original.lm_head.weight, inputs_of(original, original.lm_head, ids).detach())
+
+
+def test_a_layer_inside_the_head_sees_every_token():
+    original, ids = tiny("bert"), tokens()
+    model = quantize_model(copy.deepcopy(original), group_size=32, calibration=ids)
+    source = original.cls.predictions.transform.dense
+    assert_fitted(model.cls.predictions.transform.dense, source.weight, inputs_of(original, source, ids).detach())
 
 
 def test_samples_of_any_length_are_batched_without_padding_and_cut_to_the_context():

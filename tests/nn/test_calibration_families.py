@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import dqgemm
@@ -14,7 +15,7 @@ from dqgemm.convert.fused_experts import experts_form
 from dqgemm.integrations.transformers import pretrained
 from tests.checkpoints import writers as w
 from tests.layers import assert_same_state
-from tests.nn.families import FAMILIES, tiny_family
+from tests.nn.families import FAMILIES, VISION, tiny_family
 
 
 def error_ratio(original, batch, calibration=None, **options):
@@ -101,6 +102,27 @@ def test_a_decoder_without_inputs_reads_its_own_answers(family, key):
     assert len(pairs) == 20 and not any(torch.equal(a.dequantize(), b.dequantize()) for a, b in pairs)
 
 
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL_TEXT = SMALL | {"vocab_size": 48, "max_position_embeddings": 16, "bos_token_id": 1, "eos_token_id": 2}
+
+
+@pytest.mark.filterwarnings("error:No calibration data")
+def test_a_model_with_two_towers():
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=SMALL_TEXT, vision_config=VISION | SMALL))
+    batch = {"input_ids": torch.randint(48, (2, 8)), "pixel_values": torch.randn(2, 3, 16, 16)}
+    assert isinstance(quantize_model(model, calibration=batch).text_projection, QuantLinear)
+
+
+@pytest.mark.filterwarnings("error:No calibration data")
+@pytest.mark.parametrize("answers", [{}, {"decoder_input_ids": torch.full((2, 4), 47)}], ids=["own", "given"])
+def test_a_decoder_has_its_own_context_and_vocabulary(answers):
+    encoder, decoder = (transformers.BertConfig(**SMALL_TEXT | {"vocab_size": size}) for size in (8, 48))
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder, decoder_start_token_id=1)
+    model = transformers.EncoderDecoderModel(config)
+    model.generation_config.suppress_tokens = [2]  # so that no answer ends early
+    quantize_model(model, skip="pooler", calibration={"input_ids": torch.randint(8, (2, 4))} | answers)
+
+
 def test_images_are_cast_to_the_models_dtype():
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)).bfloat16()
     x = torch.randn(64, 32)
@@ -116,6 +138,7 @@ def test_images_are_cast_to_the_models_dtype():
         ("t5", {"input_ids": [[1, 2]]}, TypeError, "batch 0 has no tensors: make it with return_tensors='pt'"),
         ("t5", [{"input_ids": w.IDS}, {"input_ids": w.IDS[0]}], ValueError, r"batch 1 must be a \[samples, length\]"),
         ("t5", {"input_ids": w.IDS, "decoder_input_ids": w.IDS + 8}, ValueError, "vocabulary has 48"),
+        ("t5", {"input_ids": w.IDS, "labels": w.IDS + 48}, ValueError, "vocabulary has 48"),
     ],
 )
 def test_inputs_of_another_kind_are_refused(family, calibration, error, message):
