@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -25,6 +27,8 @@ from dqgemm.integrations.conversations import (
 
 CHARACTERS_PER_TOKEN = 32  # far more than any text averages; the rest of a long text is not read
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TEXT_KEYS = ("text", *MESSAGE_KEYS)
+VALUE_START = re.compile(r"[^\s\ufeff]")  # files that were joined have byte-order marks inside
 
 FilePath = str | os.PathLike[str]
 
@@ -50,12 +54,13 @@ def read_calibration(
         raise ValueError(f"calibration needs samples >= 1 and length >= 1, not {samples} and {length}")
     most_characters = samples * length * CHARACTERS_PER_TOKEN
     if isinstance(source, str | os.PathLike):
-        is_json = Path(source).suffix.lower() in JSON_SUFFIXES
-        records = _json_records(source) if is_json else iter([(str(source), read_text(source, most_characters))])
+        records = _file_records(source, most_characters)
+    elif _has_text(source) or is_conversation(source):
+        records = iter([("calibration", source)])
     elif isinstance(source, Tensor | Mapping | bytes) or not isinstance(source, Iterable):
         return checked_samples(source)
     else:
-        items = iter([source] if is_conversation(source) else source)  # a streamed data set may have no end
+        items = iter(source)  # a streamed data set may have no end
         first = list(islice(items, 1))
         if not first or not _is_text(first[0]):
             return checked_samples(chain(first, items))
@@ -95,6 +100,22 @@ def _opened(path: FilePath) -> Iterator[TextIO]:
         raise type(error)(f"cannot read the text file {path!s:.200}: {error.strerror}") from None
 
 
+def _file_records(path: FilePath, most_characters: int) -> Iterator[tuple[str, Any]]:
+    """Each record, after its place. JSON with other fields than ours is one text, as any other file is."""
+    if Path(path).suffix.lower() in JSON_SUFFIXES:
+        records = _json_records(path)
+        first = list(islice(records, 1))
+        if not first or not _has_other_fields(first[0][1]):
+            return chain(first, records)
+        fields = f"{list(first[0][1])!r:.80}"
+        warnings.warn(f'{path} is read as plain text: it has {fields}, and no "messages" or "text"', stacklevel=4)
+    return iter([(str(path), read_text(path, most_characters))])
+
+
+def _has_other_fields(record: object) -> bool:
+    return isinstance(record, Mapping) and not is_message(record) and record.keys().isdisjoint(TEXT_KEYS)
+
+
 def _json_records(path: FilePath) -> Iterator[tuple[str, Any]]:
     """Each record, after its place in the file. A list that is no conversation is a list of records."""
     read_text(path, 4096)  # refuses a file that is empty or binary
@@ -106,23 +127,37 @@ def _json_records(path: FilePath) -> Iterator[tuple[str, Any]]:
 
 
 def _json_values(path: FilePath) -> Iterator[tuple[int, Any]]:
-    """JSON Lines are read only as far as they are used. From a line that is no whole value on, the rest must be one."""
+    """Each value, after its first line's number. The file is read only as far as it is used, if each has one line."""
+    decode = json.JSONDecoder().raw_decode
     with _opened(path) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield number, json.loads(line)
-            except json.JSONDecodeError:
+        for number, text in enumerate(file, 1):
+            position = 0
+            while found := VALUE_START.search(text, position):
+                start = found.start()
                 try:
-                    yield number, json.loads(line + file.read())
+                    value, end = decode(text, start)
                 except json.JSONDecodeError as error:
-                    where = number + error.lineno - 1 if line.strip() in "[{" else number
-                    raise ValueError(f"{path}, line {where}: it is not valid JSON: {error.msg}") from None
+                    if rest := file.read():  # the value may go on in the next lines
+                        text += rest
+                        continue
+                    # A line that was cut short is to blame, though the decoder only fails in the next one.
+                    is_indented = text[start:].partition("\n")[0].rstrip().endswith(("[", "{"))
+                    number += text.count("\n", position, error.pos if is_indented else start)
+                    raise ValueError(f"{path}, line {number}: it is not valid JSON: {error.msg}") from None
+                yield number + text.count("\n", position, start), value
+                number, position = number + text.count("\n", position, end), end
 
 
 def _is_text(item: object) -> bool:
     is_record = isinstance(item, Mapping) and not any(isinstance(value, Tensor) for value in item.values())
-    return isinstance(item, str) or is_record or is_conversation(item)
+    return isinstance(item, str) or is_record or _has_text(item) or is_conversation(item)
+
+
+def _has_text(item: object) -> bool:
+    """Whether it is a record with a text or a conversation. Its other fields may be tensors, such as a label."""
+    if not isinstance(item, Mapping):
+        return False
+    return isinstance(item.get("text"), str) or any(is_conversation(item.get(key)) for key in MESSAGE_KEYS)
 
 
 def _checked_text(item: object) -> object:
@@ -140,7 +175,7 @@ def _record_tokens(record: Any, tokenizer: Any, most_characters: int) -> list[in
         return conversation_tokens(record[key], tokenizer, record.get("tools"))
     if isinstance(record.get("text"), str):
         return _record_tokens(record["text"], tokenizer, most_characters)
-    if record.keys() & {"text", *MESSAGE_KEYS} and record.get("text") is None:  # an empty row of a data set
+    if record.keys() & TEXT_KEYS and record.get("text") is None:  # an empty row of a data set
         return []
     advice = ": put a conversation's messages in one list" if is_message(record) else ""
     raise ValueError(f'a record needs "messages", or a string as "text", but it has {list(record)!r:.80}{advice}')
@@ -150,5 +185,5 @@ def _windows(ids: list[int], bos: int | None, length: int) -> list[Tensor]:
     """Windows of `length` tokens. Each starts with BOS if the whole does."""
     if ids[:2] == [bos, bos]:  # the text had been through a chat template, and the tokenizer added another
         ids = ids[1:]
-    tokens, prefix = torch.tensor(ids, dtype=torch.int64), int(ids[:1] == [bos])
+    tokens, prefix = torch.tensor(ids, dtype=torch.int64), int(ids[:1] == [bos] and length > 1)
     return [torch.cat([tokens[:prefix], window]) for window in tokens[prefix:].split(length - prefix) if len(window)]

@@ -44,6 +44,8 @@ def test_conversations_go_through_the_template_and_text_does_not(tokenizer):
     items = [CHAT, {"messages": parts, "text": None}, {"conversations": sharegpt}, {"text": "abc", "id": 3}, "^de"]
     assert read(iter(items), tokenizer) == [SPELLED] * 3 + ["^abc", "^de"]
     assert read(CHAT, tokenizer, length=7) == ["<ucafé>", "<ano>"]
+    assert read({"messages": CHAT}, tokenizer) == [SPELLED]
+    assert read([{"text": "ab", "label": torch.tensor(1)}], tokenizer, length=1) == ["^", "a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -55,8 +57,10 @@ def test_conversations_go_through_the_template_and_text_does_not(tokenizer):
         ("a.json", f"[{LINE}, {LINE}]"),
         ("a.json", json.dumps([{"messages": CHAT}, CHAT], indent=2)),
         ("a.jsonl", f"{LINE}\n{LINE}\nwhat is not needed is not read"),
+        ("a.json", f"{json.dumps({'messages': CHAT}, indent=2)}\n" * 2),
+        ("a.jsonl", f"\ufeff{LINE}\n" * 2),
     ],
-    ids=["mixed", "windows", "lines-as-json", "array", "indented", "long"],
+    ids=["mixed", "windows", "lines-as-json", "array", "indented", "long", "from-jq", "joined"],
 )
 def test_files_as_people_save_them(name, content, tokenizer, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
@@ -68,6 +72,8 @@ def test_files_as_people_save_them(name, content, tokenizer, tmp_path):
     [
         (f"{LINE}\n\n{LINE[:-2]}\n{LINE}", "line 3: it is not valid JSON"),
         ('[\n  "a",\n  oops\n]', "line 3: it is not valid JSON"),
+        ('{"messages": [\n  "a",\n  oops\n]}', "line 3: it is not valid JSON"),
+        ('{\n  "text": "a"\n}\n\n{\n  "text": 1\n}', "line 5: a record needs"),
         (f'{LINE}\n{{"prompt": "a"}}', r"""line 2: a record needs "messages".* has \['prompt'\]"""),
         (json.dumps(CHAT[0]), "line 1: .* put a conversation's messages in one list"),
         ('[{"text": "a"}, {"messages": "hello"}]', "record 2: a conversation is a list of messages"),
@@ -81,6 +87,13 @@ def test_a_bad_record_is_named(content, message, tokenizer, tmp_path):
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(ValueError, match=f"a.jsonl,? {message}"):
         calibration_tokens(tmp_path / "a.jsonl", tokenizer)
+
+
+def test_json_with_other_fields_is_plain_text_as_in_the_first_release(tokenizer, tmp_path):
+    content = '{"instruction": "a", "output": "b"}\n' * 2
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.warns(UserWarning, match=r"a.jsonl is read as plain text: it has \['instruction', 'output'\]"):
+        assert read(tmp_path / "a.jsonl", tokenizer) == read([content], tokenizer)
 
 
 def test_without_a_template_conversations_are_refused_and_self_is_plain_text(tokenizer):
