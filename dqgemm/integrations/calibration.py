@@ -57,6 +57,9 @@ def read_calibration(
         records = _file_records(source, most_characters)
     elif _has_text(source) or is_conversation(source):
         records = iter([("calibration", source)])
+    elif isinstance(source, Mapping) and any(isinstance(source.get(key), list) for key in TEXT_KEYS):
+        rows = (dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True))  # of a sliced table
+        records = ((f"calibration sample {n}", row) for n, row in enumerate(rows))
     elif isinstance(source, Tensor | Mapping | bytes) or not isinstance(source, Iterable):
         return checked_samples(source)
     else:

@@ -58,13 +58,17 @@ def _standard(message: Mapping[str, Any]) -> dict[str, Any]:
     if "content" not in message and "tool_calls" not in message:
         raise ValueError(f"a message has no content: {message!r:.80}")
     content = message.get("content") or ""
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise ValueError(f"a message holds more than text, {content!r:.80}: pass batches from the model's processor")
     role = str(message["role"]).strip().lower()
     others = {key: value for key, value in message.items() if value is not None}
     return others | {"role": SHAREGPT_ROLES.get(role, role), "content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _rendered(messages: list[dict[str, Any]], tokenizer: Any, **options: Any) -> str:

@@ -80,6 +80,7 @@ def test_files_as_people_save_them(name, content, tokenizer, tmp_path):
         ('[{"role": "user", "text": "a"}]', "line 1: a message has no content"),
         ('[{"role": "system", "content": "a"}]', "line 1: the chat template refuses the conversation: no system"),
         ('[{"role": "user", "content": [{"type": "image"}]}]', "line 1: a message holds more than text"),
+        ('[{"role": "user", "content": [{"type": "text"}]}]', "line 1: a message holds more than text"),
         ("\n", "has no text"),
     ],
 )
@@ -94,6 +95,11 @@ def test_json_with_other_fields_is_plain_text_as_in_the_first_release(tokenizer,
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.warns(UserWarning, match=r"a.jsonl is read as plain text: it has \['instruction', 'output'\]"):
         assert read(tmp_path / "a.jsonl", tokenizer) == read([content], tokenizer)
+
+
+def test_a_slice_of_a_data_set_is_read_by_rows(tokenizer):
+    assert read({"text": ["a", "b"], "id": [1, 2]}, tokenizer) == read(["a", "b"], tokenizer)
+    assert read({"messages": [CHAT, CHAT]}, tokenizer) == read([CHAT, CHAT], tokenizer)
 
 
 def test_without_a_template_conversations_are_refused_and_self_is_plain_text(tokenizer):
