@@ -65,7 +65,7 @@ def test_from_pretrained_refuses(tmp_path):
 
 
 def test_a_refusal_leaves_every_part_as_it_was():
-    model = build("llava", "eager", text_config=SIZES | {"head_dim": 264}, vision_config=VISION)
+    model = build("llava", "eager", text_config=SIZES | {"head_dim": 264}, vision_config=VISION | {"hidden_size": 528})
     model.set_attn_implementation({"vision_config": "dqgemm"})
     with pytest.raises(ValueError, match="a head size of 264"):
         model.set_attn_implementation("dqgemm")
@@ -79,6 +79,34 @@ def test_a_tower_that_cannot_run_raises_only_when_it_is_used():
     assert_matches(model(ids)[0], with_attention(model, "eager"), lambda twin: twin(ids)[0])
     with pytest.raises(ValueError, match=r"a head size of 264.*sdpa"):
         model.vision_tower(torch.randn(1, 3, 8, 8))
+
+
+GROUPS = {"depths": [1], "num_group_tokens": [2], "num_output_groups": [2]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("flava", {"text_config": SIZES, "image_config": VISION, "multimodal_config": SMALL}),
+        ("groupvit", {"text_config": SIZES, "vision_config": VISION | GROUPS}),  # its parts are plain modules
+        ("llava", {"text_config": SIZES | {"head_dim": 264}, "vision_config": VISION}),
+    ],
+)
+def test_a_model_with_a_part_that_runs_is_warned_of_and_its_other_parts_raise(kind, settings):
+    with pytest.warns(UserWarning, match=r"Only parts of this \w+ can run, such as (image|vision)_.*sdpa"):
+        model = build(kind, "dqgemm", **settings)
+    twin, image, (ids, _) = build(kind, "eager", **settings), torch.randn(1, 3, 8, 8), batch("none", "cpu")
+    twin.load_state_dict(model.state_dict())
+    assert_matches(model.get_image_features(image)[0], twin, lambda twin: twin.get_image_features(image)[0])
+    with pytest.raises(ValueError, match="sdpa"):
+        getattr(model, "get_text_features", model)(ids)
+
+
+def test_an_encoder_runs_without_its_decoder():
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4, "vocab_size": 64}
+    with pytest.warns(UserWarning, match="LEDDecoder.*such as encoder"):
+        model = build("led", "dqgemm", **sizes)
+    assert model.get_encoder()(torch.arange(8)[None])[0].shape == (1, 8, 32)
 
 
 def test_a_model_that_ignores_the_name_is_not_refused():

@@ -6,13 +6,14 @@ A registered attention has no say in that, so three methods of the models' base 
 import functools
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from transformers.modeling_utils import PreTrainedModel
 
-from dqgemm.integrations.transformers.attention_errors import unsupported
-from dqgemm.integrations.transformers.attention_support import NAME, OWN_ATTENTION, model_obstacle
+from dqgemm.integrations.transformers.attention_errors import ADVICE, unsupported
+from dqgemm.integrations.transformers.attention_support import NAME, OWN_ATTENTION, model_obstacle, usable_part
 
 
 @functools.cache  # so that nothing is wrapped twice
@@ -28,7 +29,7 @@ def guard_models() -> None:
 
     @functools.wraps(finish)
     def post_init(model: PreTrainedModel) -> None:
-        if _asks_for_us(model) and not _is_built_as_a_part(model) and (obstacle := model_obstacle(model)):
+        if _asks_for_us(model) and not _is_built_as_a_part(model) and (obstacle := _reason_to_refuse(model)):
             raise unsupported(obstacle)
         finish(model)
 
@@ -36,13 +37,22 @@ def guard_models() -> None:
     def set_attn_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         before = [(config, config._attn_implementation) for config in _configs(model)]
         switch(model, *args, **kwargs)
-        if _asks_for_us(model) and (obstacle := model_obstacle(model)):
+        if _asks_for_us(model) and (obstacle := _reason_to_refuse(model)):
             for config, name in before:
                 config._attn_implementation_internal = name
             raise unsupported(obstacle)
 
     base.get_correct_attn_implementation = get_correct_attn_implementation
     base.post_init, base.set_attn_implementation = post_init, set_attn_implementation
+
+
+def _reason_to_refuse(model: PreTrainedModel) -> str | None:
+    """A program may want only a part of the model. If one can run, this warns, and the others raise when used."""
+    if (obstacle := model_obstacle(model)) and (part := usable_part(model)):
+        limit = f"Only parts of this {type(model).__name__} can run, such as {part}"
+        warnings.warn(f"dqgemm attention does not support {obstacle}. {limit}. {ADVICE}", stacklevel=3)
+        return None
+    return obstacle
 
 
 def _asks_for_us(model: PreTrainedModel) -> bool:

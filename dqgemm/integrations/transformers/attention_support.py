@@ -44,6 +44,18 @@ def model_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
+def usable_part(model: nn.Module) -> str | None:
+    """The name of a model within this one that runs by itself, such as an image encoder beside a text encoder."""
+    for name, child in model.named_children():
+        config = getattr(child, "config", None)
+        is_model = isinstance(child, PreTrainedModel) or _is_sub_config(config, model)
+        if is_model and not any(map(_module_obstacle, _our_modules(child, config, skip_towers=False))):
+            return name
+        if inner := usable_part(child):
+            return f"{name}.{inner}"
+    return None
+
+
 def head_obstacle(key_features: int, value_features: int) -> str | None:
     if has_kernels(key_features, value_features, latent=True):
         return None
@@ -86,6 +98,12 @@ def _masks_its_own_attention(module: nn.Module) -> bool:
 
 def _reaches_interface(module: nn.Module) -> bool:
     return any(INTERFACE in _names_in_forward(part) for part in module.modules())
+
+
+def _is_sub_config(config: Any, parent: nn.Module) -> bool:
+    whole = getattr(parent, "config", None)
+    parts = (getattr(whole, name, None) for name in getattr(whole, "sub_configs", ()))
+    return config is not None and any(config is part for part in parts)
 
 
 def _is_tower(module: nn.Module) -> bool:
