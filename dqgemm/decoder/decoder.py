@@ -114,7 +114,7 @@ class Decoder:
         mask = self._mask_from_padding(input_ids, settings) if attention_mask is None else attention_mask
         check_shape("attention_mask", mask, input_ids.shape)
         copies = setting("num_return_sequences", self._language_model, settings)
-        copies = 1 if copies is None else check_count("num_return_sequences", copies, least=1)
+        copies = 1 if copies in (None, 1) else check_count("num_return_sequences", copies, least=1)
         input_ids, mask = (rows.repeat_interleave(copies, 0) for rows in (input_ids, mask))
         prompts, new_tokens = self._prompts(input_ids, mask), _new_tokens(settings, input_ids.shape[1])
         self._check_room(int(prompts.lengths.max()), new_tokens)

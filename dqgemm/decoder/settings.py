@@ -1,5 +1,7 @@
 """Generation settings. transformers itself reads them, so they mean exactly what they mean there."""
 
+import copy
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +11,10 @@ DEFAULT_NEW_TOKENS = 64
 # The arguments of transformers' generate that are no part of a GenerationConfig.
 ARGUMENTS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer", "negative_prompt_ids")
 INNER_STATES = ("output_attentions", "output_hidden_states")
+# Unimplemented settings that only a call is refused for. Release 0.1 ran a model whose generation config has them.
+IGNORED_IF_STORED = {"token_healing": False, "constraints": None, "force_words_ids": None, "dola_layers": None}
 # Settings that need another decoding loop or the model's inner states, and the values with which they do nothing.
-UNIMPLEMENTED = {
-    **{"num_beams": 1, "penalty_alpha": 0},
-    **dict.fromkeys(("token_healing", *INNER_STATES), False),
-    **dict.fromkeys(("constraints", "force_words_ids", "dola_layers")),
-}
+UNIMPLEMENTED = {"num_beams": 1, "penalty_alpha": 0, **dict.fromkeys(INNER_STATES, False), **IGNORED_IF_STORED}
 # Settings that change only how transformers gets its result, which a Decoder decides for itself.
 OVERRIDDEN = {
     **{"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None},
@@ -45,9 +45,15 @@ def checked_settings(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     if not setting("return_dict_in_generate", model, settings):  # so what the model's config asks for is not returned
         settings = dict.fromkeys(INNER_STATES, False) | settings
     for name, neutral in UNIMPLEMENTED.items():
-        if (value := setting(name, model, settings)) not in (None, neutral):
-            origin = "" if name in settings else f", from the model's generation config: pass {name}=None"
+        if (value := setting(name, model, settings)) in (None, neutral):
+            continue
+        origin = "" if name in settings else f", from the model's generation config: pass {name}=None"
+        if name in settings or name not in IGNORED_IF_STORED:
             raise NotImplementedError(f"Decoder.generate does not implement {name}={value}{origin}")
+        warnings.warn(f"Decoder.generate ignores {name}={value}{origin}", stacklevel=4)
+        settings[name] = None
+    if misplaced := ", ".join(model.config._get_generation_parameters()):
+        warnings.warn(f"Decoder.generate ignores {misplaced} in model.config: use generation_config", stacklevel=4)
     if settings.get("do_sample") and (settings.get("top_p") or 0) > 1:  # transformers would ignore it
         raise ValueError(f"top_p must be from 0 to 1, not {settings['top_p']}")
     for name in ("temperature", "repetition_penalty"):  # transformers refuses any other kind of number for these
@@ -80,5 +86,15 @@ def prepare(model: Any, ids: Tensor, mask: Tensor, settings: dict[str, Any]) -> 
             raise ValueError(f"stop_strings={stop_strings!r} needs the model's tokenizer: pass tokenizer=")
         criteria = [StopStringCriteria(settings["tokenizer"], stop_strings), *(settings.get("stopping_criteria") or ())]
         arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
+    model = _without_misplaced_settings(model)
     with torch.device("cpu"):  # whatever PyTorch's default device is
         return GenerationMixin.generate(model, ids, attention_mask=mask.long(), custom_generate=loop, **arguments)
+
+
+def _without_misplaced_settings(model: Any) -> Any:
+    """transformers refuses generation settings in `model.config`, so it gets a shallow copy of a model with any."""
+    if misplaced := model.config._get_generation_parameters():
+        model = copy.copy(model)
+        model.config = copy.copy(model.config)
+        vars(model.config).update(dict.fromkeys(misplaced))
+    return model

@@ -242,3 +242,31 @@ def test_a_stored_setting_that_is_not_implemented_can_be_turned_off():
     with pytest.raises(NotImplementedError, match="pass num_beams=None"):
         decoder.generate(IDS, 1)
     assert decoder.generate(IDS, 1, num_beams=None).shape == (2, 5)
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "value"),
+    [
+        ("config", "max_length", 5),
+        ("config", "repetition_penalty", 9.0),
+        ("generation_config", "dola_layers", "high"),
+        ("generation_config", "token_healing", True),
+        ("generation_config", "force_words_ids", [[3]]),
+    ],
+)
+@pytest.mark.parametrize("fused", [True, False])
+def test_stored_settings_that_release_0_1_ignored_only_warn(holder, name, value, fused):
+    model = quantized()
+    model.model.layers[0].mlp.down_proj.batch_invariant = not fused
+    expected = Decoder(model, 2, 8).generate(IDS, 4)
+    setattr(getattr(model, holder), name, value)
+    decoder = Decoder(model, 2, 8)
+    with pytest.warns(UserWarning, match=f"ignores {name}") as caught:
+        assert torch.equal(decoder.generate(IDS, 4), expected)
+    assert caught[0].filename == __file__
+    assert decoder.is_fused == fused and getattr(getattr(model, holder), name) == value
+
+
+def test_a_call_that_asks_for_such_a_setting_is_refused():
+    with pytest.raises(NotImplementedError, match="dola_layers=high"):
+        Decoder(quantized(), 2, 8).generate(IDS, 1, dola_layers="high")
