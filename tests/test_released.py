@@ -1,6 +1,8 @@
 """What release 0.1 stored still loads and gives that release's results, and programs written for it still run."""
 
+import copy
 import inspect
+import pickle
 import pkgutil
 from pathlib import Path
 
@@ -90,6 +92,20 @@ def test_a_pickled_cache(bits, device):
     assert isinstance(cache, QuantizedKV) and repr(cache).startswith(f"QuantizedKV(shape=[1, 5, 1, 64], bits={bits}")
     assert torch.equal(cache.dequantize().cpu(), values)
     assert torch.equal(cache[:, 2:].clone().dequantize().cpu(), values[:, 2:])
+
+
+def test_a_pickled_decoder_continues_its_batch():
+    model, ids = dqgemm.from_pretrained(DATA / "mixture", dtype=torch.float32), EXPECTED["input_ids"]
+
+    class WithModel(pickle.Unpickler):
+        def persistent_load(self, name):
+            return model
+
+    with (DATA / "pickles" / "decoder.pkl").open("rb") as file:
+        old = WithModel(file).load()
+    for decoder in (copy.deepcopy(old), old):
+        assert_close(decoder.step(ids[:, -1]), EXPECTED["mixture.logits"][:, -1], roundings=4)
+    assert torch.equal(old.generate(ids[:, :2], 4), dqgemm.Decoder(model, 2, 6).generate(ids[:, :2], 4))
 
 
 def test_a_pickled_config():

@@ -135,6 +135,18 @@ class Decoder:
             return GenerateDecoderOnlyOutput(sequences=sequences, scores=answers.scores, logits=answers.logits)
         return sequences
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from release 0.1 has other parts. They are built anew, and take over its batch."""
+        if "_network" not in state:
+            vars(self).update(state)
+            return
+        caches = [attention.cache for _, attention, _, _ in state["_network"].blocks]
+        options = {"kv_bits": getattr(caches[0][0], "bits", None), "prefill_tokens": state["prefill_tokens"]}
+        Decoder.__init__(self, state["model"], state["max_batch"], state["max_length"], **options)
+        if isinstance(self._runner, FusedRunner):
+            self._requests, self._longest = state["_requests"], state["_longest"]
+            self._runner.resume(caches, state["_lengths"], self._requests)
+
     def _use_a_graph_if_possible(self) -> None:
         if reason := why_eager(self.model, self.device):
             self.path = f"the model's own forward with no CUDA graph, which is slow: the model {reason}"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dqgemm.decoder.attention import PAGE_SIZE, Batch
+from dqgemm.decoder.attention import PAGE_SIZE, Attention, Batch
 from dqgemm.decoder.graphs import StepGraphs
 from dqgemm.decoder.network import Network
 from dqgemm.decoder.runner import Prompts
@@ -56,6 +56,13 @@ class FusedRunner:
             self._run_step(self.requests)
         self.lengths += 1
         return self.logits[: self.requests]
+
+    def resume(self, caches: list[Any], lengths: Tensor, requests: int) -> None:
+        """Takes over a batch before the first step of its own. `caches` has each block's keys and values."""
+        attentions = (branch.work for branch in self.network.branches if isinstance(branch.work, Attention))
+        for attention, cache in zip(attentions, caches, strict=True):
+            attention.cache = cache
+        self.lengths, self.requests = lengths, requests
 
     def _run_step(self, requests: int) -> None:
         batch = Batch(self.lengths[:requests], self.pages[:requests])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dqgemm import _C
 from dqgemm.decoder.families import Family
+from dqgemm.experts.router import Router as Router  # pickles from release 0.1 name it here
 from dqgemm.gemm.cpu import matrix_fields
 from dqgemm.runtime import Device, Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream, plan_cache
 from dqgemm.runtime.names import TYPES, instance

@@ -50,6 +50,9 @@ class RoutedMlp:
         yield from experts_kernels(self.experts, dtype, device, wants_multistage())
 
 
+Mixture = RoutedMlp  # its name in pickles from release 0.1
+
+
 class Branch(NamedTuple):
     """Half a block: what it adds to the residual is after(work(before(residual)))."""
 
