@@ -11,16 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from dqgemm.convert import tensor_file
+from dqgemm.convert.manifest import check_manifest, weight_dtype
 from dqgemm.convert.model import Model
 from dqgemm.convert.rollback import unchanged_on_error
 from dqgemm.convert.saving import EXTRA_STATE, has_extra_state, joined, own_tensors
 from dqgemm.convert.substitutes import put_in
 from dqgemm.convert.tables import update_ties
+from dqgemm.nn.embedding import QuantEmbedding
 from dqgemm.nn.packed_module import PackedModule
 from dqgemm.nn.tied import Tied
 from dqgemm.quant.header import checked_weight, read_header
 
 ROOT = "root"
+ALWAYS_STORED = 4  # a packed weight's header, words, records and exponent; only act-order has more
 
 
 def load(skeleton: Model, file: str | os.PathLike[str], *, device: torch.device | str | int | None = None) -> Model:
@@ -43,6 +46,7 @@ def load(skeleton: Model, file: str | os.PathLike[str], *, device: torch.device 
 
 class _Restorer:
     def __init__(self, reader: tensor_file.Reader, holder: nn.ModuleDict, device: torch.device | None) -> None:
+        check_manifest(reader.manifest)
         self._holder, self._manifest = holder, reader.manifest
         self._stored: dict[str, str] = self._manifest["state"] | self._manifest["other"]  # tied names have one value
         self._read = cache(reader.tensor)
@@ -75,9 +79,11 @@ class _Restorer:
             with _blaming(name or "the module"):
                 try:
                     holder.get_submodule(place)
+                    table = holder[ROOT].get_submodule(layer["table"]) if "table" in layer else None
                 except AttributeError:
                     raise ValueError("the skeleton has no such layer") from None
-                table = holder[ROOT].get_submodule(layer["table"]) if "table" in layer else None
+                if table is not None and not isinstance(table, QuantEmbedding):
+                    raise ValueError(f"it is tied to {layer['table']}, which is no quantized embedding")
                 put_in(holder, place, layer["kind"], layer["outline"], table)
             holder.set_submodule(place, holder.get_submodule(first))
         update_ties(holder)
@@ -109,10 +115,14 @@ class _Restorer:
                 raise ValueError(f"the {owner} lacks {min(names)}{others}")
 
     def _restore_weights(self, prefix: str, layer: PackedModule) -> None:
-        layer._weight_dtype = getattr(torch, self._manifest["layers"][prefix]["dtype"])
-        for slot_prefix, slot in layer._slots.items():
-            header, *tensors = (self._tensor(prefix, key) for key in slot.keys if joined(prefix, key) in self._stored)
-            with _blaming(prefix or "the module"):
+        with _blaming(prefix or "the module", TypeError):
+            layer._weight_dtype = weight_dtype(self._manifest["layers"][prefix])
+            for slot_prefix, slot in layer._slots.items():
+                has_act_order = any(joined(prefix, key) in self._stored for key in slot.keys[ALWAYS_STORED:])
+                keys = slot.keys if has_act_order else slot.keys[:ALWAYS_STORED]
+                if missing := [key for key in keys if joined(prefix, key) not in self._stored]:
+                    raise ValueError(f"the file lacks its {missing[0]}")
+                header, *tensors = (self._tensor(prefix, key) for key in keys)
                 format = read_header(header.cpu())
                 if format[:2] != slot.format[:2]:
                     raise ValueError(f"its header is for a weight of shape {[*format[:2]]}, not {[*slot.format[:2]]}")
@@ -156,8 +166,9 @@ def _packed_keys(module: nn.Module) -> list[str]:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _blaming(culprit: str, *also: type[Exception]) -> Iterator[None]:
+    complaints: tuple[type[Exception], ...] = (ValueError, *also)
     try:
         yield
-    except ValueError as error:
+    except complaints as error:
         raise ValueError(f"{culprit}: {error}") from error

@@ -1,5 +1,7 @@
 """dqgemm.save and dqgemm.load: a module comes back bit for bit, and a failure changes neither file nor skeleton."""
 
+import copy
+import json
 import os
 import resource
 import signal
@@ -7,11 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import dqgemm
 from dqgemm import QuantExperts, QuantLinear
+from dqgemm.checkpoints.config import sections
 from dqgemm.convert import tensor_file
 from tests.checkpoints import writers as w
 from tests.integrations import mixtures as m
@@ -205,6 +211,51 @@ def test_a_damaged_file_is_refused_and_the_skeleton_unchanged(file):
     for metadata, message in ((None, "dqgemm.save did not write it"), ({"dqgemm": "2"}, "upgrade dqgemm")):
         save_file({"x": torch.ones(1)}, file, metadata)
         assert_refused(skeleton, file, message)
+
+
+def contents(file):
+    with safe_open(file, "pt") as opened:
+        manifest = json.loads(opened.metadata()["manifest"])
+    return {name: tensor.clone() for name, tensor in load_file(file).items()}, manifest
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, manifest: manifest.pop("other"), "its manifest lacks a dict named other"),
+        (lambda _, manifest: manifest["layers"]["layers.1"].update(dtype="nn"), "layers.1: its dtype .*'nn'"),
+        (lambda _, manifest: manifest["layers"]["layers.1"].update(table="layers.0"), "no quantized embedding"),
+        (lambda _, manifest: manifest["state"].pop("layers.1.words"), "layers.1: the file lacks its words"),
+        (lambda _, manifest: manifest["state"].update({"layers.1.g_idx": "mask"}), "the file lacks its columns"),
+        (lambda stored, _: stored.pop("norm.bias"), "no tensor for norm.bias"),
+        (lambda stored, _: stored.update({"layers.1.words": torch.ones(1)}), "layers.1: .*words"),
+    ],
+)
+def test_a_file_that_was_edited_and_has_true_checksums_is_checked_too(file, change, message):
+    change(*(parts := contents(file)))
+    tensor_file.write(file, *parts)
+    assert_refused(Net(), file, message)
+
+
+def test_fuzzed_manifests(file, net):
+    stored, original = contents(file)
+
+    @settings(max_examples=30)
+    @given(data=st.data())
+    def check(data):
+        manifest = copy.deepcopy(original)
+        section = data.draw(st.sampled_from(list(sections(manifest))))
+        key = data.draw(st.sampled_from(list(section)))
+        section[key] = data.draw(st.sampled_from([None, -1, "x", [], {}]))
+        tensor_file.write(file, stored, manifest)
+        try:
+            loaded = dqgemm.load(meta(), file)
+        except ValueError as error:
+            assert str(error).startswith(f"cannot load {file}: ")
+        else:
+            assert_same_state(tensors(loaded), tensors(net))
+
+    check()
 
 
 def test_bad_arguments_raise(net, file):
