@@ -13,7 +13,7 @@ from dqgemm.checkpoints.config import Settings, read_json
 from dqgemm.checkpoints.errors import blame
 from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.foreign_writer import ForeignWriter
-from dqgemm.checkpoints.fp8 import Fp8Reader, mxfp8_reader
+from dqgemm.checkpoints.fp8 import Fp8Reader, Mxfp8Reader
 from dqgemm.checkpoints.gptq import GptqReader, GptqWriter
 from dqgemm.checkpoints.modelopt import ModelOptReader, modelopt_reader
 from dqgemm.checkpoints.mxfp4 import Mxfp4Reader
@@ -30,7 +30,7 @@ READERS: dict[str, Callable[[Settings], Reader | None]] = {
     "compressed-tensors": compressed_tensors_reader,
     "auto-round": auto_round_reader,
     "fp8": Fp8Reader,
-    "mxfp8": mxfp8_reader,
+    "mxfp8": Mxfp8Reader,
     "mxfp4": Mxfp4Reader,
     "modelopt": modelopt_reader,
     METHOD: NativeReader,

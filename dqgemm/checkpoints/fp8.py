@@ -2,7 +2,7 @@
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.modelopt import NVFP4
-from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, MXFP4, RowMajorReader, fp8_blocks
+from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, MXFP4, MXFP8, RowMajorReader, fp8_blocks
 
 
 class Fp8Reader(RowMajorReader):
@@ -16,5 +16,8 @@ class Fp8Reader(RowMajorReader):
         super().__init__([fp8_blocks(settings.get("weight_block_size", list, default_block)), MXFP4, NVFP4])
 
 
-def mxfp8_reader(settings: Settings) -> Fp8Reader:
-    return Fp8Reader(settings, default_block=[1, 32])
+class Mxfp8Reader(Fp8Reader):
+    mx_scheme = MXFP8
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, default_block=[1, 32])

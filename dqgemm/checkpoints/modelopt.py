@@ -2,14 +2,14 @@
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Declared
-from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, MXFP4, RowMajorReader, fp8_blocks
+from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, MXFP4, MXFP8, RowMajorReader, fp8_blocks
 
 NVFP4 = Declared(4, 16, ("weight_scale_2",), "nvfp4")
 # The weights of each `quant_algo`. Those with the same weights differ in their activations.
 _ALGORITHMS = {
     **dict.fromkeys(("fp8", "fp8_per_channel_per_token"), fp8_blocks()),
     "fp8_pb_wo": fp8_blocks([128, 128]),
-    "mxfp8": fp8_blocks([1, 32]),
+    "mxfp8": MXFP8,
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4"), NVFP4),
     **dict.fromkeys(("mxfp4", "w4a8_mxfp4_fp8"), MXFP4),
 }
@@ -18,7 +18,8 @@ _MIXED = "mixed_precision"
 
 class ModelOptReader(RowMajorReader):
     scale_names = ("weight_scale", "weight_scale_inv")
-    markers, others = (*scale_names, "weight_scale_2"), ("weight",)
+    markers, others = (*scale_names, "weight_scale_2"), ("weight", "pre_quant_scale")  # the last is refused
+    mx_scheme = MXFP8
     ignored = ACTIVATION_SCALES + CACHE_SCALES
 
 

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from dqgemm.checkpoints.reader import Declared, Decoded, ForeignReader, Parts, Shape, split_words, word_count
 from dqgemm.quant.formats.fp4 import Mxfp4
+from dqgemm.quant.layout import SCALE_DTYPES
 
 MXFP4 = Declared(4, 32, weight_type="mxfp4")
+MXFP8 = Declared(8, 32, weight_type="fp8")
 # The scales of quantized activations and of a quantized KV cache, which 16-bit ones do not need.
 ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".qscale_act"),
@@ -47,6 +49,7 @@ class RowMajorReader(ForeignReader):
     # Tools name the same tensor differently. A layer has one of each.
     code_names: tuple[str, ...] = ("weight",)
     scale_names: tuple[str, ...]
+    mx_scheme: Declared | None = None  # the FP8 scheme that the config calls MXFP8, whose scales are powers of two
 
     def place(self, key: str) -> tuple[str, str] | None:
         """Stacked experts are a parameter, not a module, so their parts are named as in gate_up_proj_scale_inv."""
@@ -95,7 +98,7 @@ class RowMajorReader(ForeignReader):
         name = _named(parts, self.code_names)
         if name in parts and parts[name].dtype not in (dtypes := self.code_dtypes(name, scheme)):
             faults.append(f"{name} is {parts[name].dtype}, not {dtypes[0]}")
-        for name in ("weight_scale_2", "weight_global_scale"):
+        for name in ("weight_scale_2", "weight_global_scale", "pre_quant_scale"):
             if name in parts and name not in scheme.required:
                 faults.append(f"it has a {name}")
         return faults + super().faults(parts, shape, scheme)
@@ -115,6 +118,8 @@ class RowMajorReader(ForeignReader):
         scales = parts[_named(parts, self.scale_names)]
         if scheme.weight_type == "fp8" and scales.dtype in _E8M0_DTYPES:
             scales = Mxfp4.scale_values(scales.view(torch.uint8))
+        elif scheme == self.mx_scheme and scales.dtype in SCALE_DTYPES and (scales.frexp().mantissa > 0.5).any():
+            raise ValueError(f"mxfp8 scales must be powers of two: were their bytes cast to {scales.dtype}?")
         codes = self.codes(parts[_named(parts, self.code_names)], scheme)[:, :columns]
         return Decoded(codes, for_each_row(scales, rows, scheme), None, parts.get("weight_scale_2"))
 

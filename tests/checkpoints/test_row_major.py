@@ -1,5 +1,6 @@
 """FP8, FP4 and unpacked integer checkpoints give exactly the weights that were written, and name their faults."""
 
+import contextlib
 import copy
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,8 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqgemm
-from dqgemm.checkpoints import Checkpoint, CheckpointError
+from dqgemm.checkpoints import Checkpoint, CheckpointError, Quantized
+from dqgemm.checkpoints.config import sections
 from dqgemm.checkpoints.formats import choose_reader
 from dqgemm.cli import main
 from tests.checkpoints import row_major_writers as r
@@ -234,6 +236,9 @@ def with_byte(value):
         ("modelopt-nvfp4", "weight_scale_2", lambda _: torch.ones(3), "global_scales must be 1 or 40"),
         ("modelopt-nvfp4", "weight_scale_2", None, "weight_scale_2 is missing"),
         ("modelopt-mxfp4", "weight_scale_2", lambda _: ONE, "it has a weight_scale_2"),
+        ("modelopt-nvfp4", "pre_quant_scale", lambda _: torch.rand(96), "it has a pre_quant_scale"),
+        ("mxfp8", "weight_scale_inv", lambda t: t.bfloat16(), "mxfp8 scales must be powers of two"),
+        ("modelopt-mxfp8", "weight_scale", lambda t: t.float(), "mxfp8 scales must be powers of two"),
         ("fp8-block", "weight_scale_inv", None, "weight_scale_inv is missing"),
         ("fp8-block", "weight", None, "weight is missing"),
         ("fp8-block", "weight_scale", lambda _: ONE, "it has both weight_scale_inv and weight_scale"),
@@ -258,6 +263,35 @@ def test_a_damaged_tensor_is_named(tmp_path, name, part, change, message):
     parts.update({part: change(parts.get(part))}) if change else parts.pop(part)
     with pytest.raises(CheckpointError, match=f"model.safetensors: {LAYER}: {message}"):
         one_layer(tmp_path, config, parts).load((40, 96), CPU)
+
+
+def test_mxfp8_s_scales_may_be_stored_as_floats():
+    config, make = FORMATS["mxfp8"]
+    layer = make((8, 64))
+    parts = layer.parts | {"weight_scale_inv": layer.parts["weight_scale_inv"].view(E8M0).bfloat16()}
+    assert torch.equal(dqgemm.dequantize(reader_of(config).read(parts, (8, 64))), layer.weight())
+
+
+SIZES = st.sampled_from([-1, 0, 1, 4, 16, 32, 2**70, 32.0, True, "32", None])
+MIXED = modelopt("MIXED_PRECISION") | {"quantized_layers": {LAYER: {"quant_algo": "NVFP4", "group_size": 16}}}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "extra_config": {LAYER: {"bits": 4}}}
+
+
+def auto_round_layer(shape):
+    layer = w.integers(shape)
+    return r.Layer({name: part for name, part in w.gptq(layer).items() if name != "g_idx"}, layer.weight())
+
+
+@pytest.mark.parametrize(("original", "make"), [FORMATS["fp8-block"], (MIXED, r.nvfp4), (AUTO_ROUND, auto_round_layer)])
+@settings(max_examples=40)
+@given(data=st.data())
+def test_fuzzed_settings_give_the_weight_or_a_checkpoint_error(original, make, data):
+    config, layer = copy.deepcopy(original), make((40, 96))
+    section, key = data.draw(st.sampled_from([(section, key) for section in sections(config) for key in section]))
+    section[key] = data.draw(SIZES | st.lists(SIZES, max_size=3) | st.dictionaries(st.just("bits"), SIZES))
+    with contextlib.suppress(CheckpointError):
+        weight = Quantized([], LAYER, reader_of(config), layer.parts).load((40, 96), CPU)
+        assert torch.equal(dqgemm.dequantize(weight), layer.weight())
 
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.float16, torch.float64, r.E4M3, E8M0]
