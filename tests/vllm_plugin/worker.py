@@ -30,6 +30,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.router import fused_topk_router
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import registry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 state = SimpleNamespace(log=BufferingHandler(capacity=1 << 20))
@@ -59,6 +60,8 @@ def join(rank, count, store):
         init_distributed_environment(count, rank, store, rank, backend="gloo", timeout=timedelta(seconds=200))
         initialize_model_parallel(count)
     Attention.forward, fused_topk_router.vllm_topk_softmax = attend, route
+    # vLLM inspects each architecture in a new process, to leave CUDA unstarted. That takes longer than most tests.
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 @cache
@@ -68,6 +71,7 @@ def parser():
 
 def configure(folder, flags=("--quantization", "dqgemm"), dtype="auto", compiled=False):
     """From the arguments of `vllm serve`. Nothing here imports dqgemm: vLLM must find it by its entry point."""
+    torch.compiler.set_stance("default" if compiled else "force_eager")  # vLLM compiles some helpers in any mode
     compilation = {"custom_ops": ["none"], "mode": CompilationMode.VLLM_COMPILE if compiled else CompilationMode.NONE}
     words = ["--model", folder, "--dtype", dtype, "--tensor-parallel-size", state.count, "--max-model-len", 32, *flags]
     words += ["--skip-tokenizer-init", "--compilation-config", json.dumps(compilation)]
