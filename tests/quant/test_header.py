@@ -84,11 +84,10 @@ def test_a_damaged_exponent_is_refused(weight_type, change):
 def test_an_exponent_of_zero_passes_only_in_a_new_weight(weight_type):
     new = empty_packed(70, 100, 4, 128, False, torch.bfloat16, weight_type=weight_type)
     assert_same_packing(load(packed_state("", new)), new)
+    used = prepack(quantize(torch.randn(70, 100) / 1000, weight_type=weight_type))
+    assert used.exponent != 0
     with pytest.raises(ValueError, match="its exponent is 0"):
-        load(
-            packed_state("", prepack(quantize(torch.randn(70, 100) / 100, weight_type=weight_type)))
-            | {"exponent": new.exponent}
-        )
+        load(packed_state("", used) | {"exponent": new.exponent})
 
 
 @every_type
