@@ -37,6 +37,10 @@ DQ_INLINE float total(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
 #include "multiply.h"
 // The formats use the loops above.
 #include "formats.h"
+// The loops for bfloat16 activations build on both.
+#include "bfloat16/chunk.h"
+#include "bfloat16/multiply.h"
+#include "bfloat16/readers.h"
 
 }  // namespace
 }  // namespace dq::cpu
@@ -48,5 +52,6 @@ DQ_INLINE float total(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
 #endif
 
 dq::cpu::Formats dq::cpu::avx512_formats() { return kFormats; }
+dq::cpu::Formats dq::cpu::avx512_bfloat16_formats() { return kBfloat16Formats; }
 
 #endif  // __x86_64__

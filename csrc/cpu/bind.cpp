@@ -6,10 +6,10 @@
 
 #include <string>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include "decoder.h"
+#include "instruction_sets.h"
 #include "linear.h"
 #include "parallel.h"
 
@@ -21,20 +21,6 @@ namespace {
 using MatrixFields = std::tuple<uintptr_t, int, int64_t, int64_t>;
 using WeightFields =
     std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int64_t, int, int, int, int, bool>;
-using Kernels = std::vector<std::pair<std::string, Formats>>;
-
-// Those that this processor can run, fastest first.
-Kernels find_kernels() {
-  Kernels kernels;
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    kernels.emplace_back("avx512", avx512_formats());
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.emplace_back("avx2", avx2_formats());
-#endif
-  kernels.emplace_back("portable", portable_formats());
-  return kernels;
-}
 
 Matrix to_matrix(const MatrixFields& fields) {
   const auto [data, dtype, row_stride, column_stride] = fields;
@@ -63,7 +49,7 @@ Weight to_weight(const WeightFields& fields) {
 
 void dq::bind_cpu(py::module_& module) {
   using namespace cpu;
-  static const Kernels kernels = find_kernels();
+  static const std::vector<InstructionSet> kernels = usable_instruction_sets();
 
   py::enum_<FloatType>(module, "FloatType")
       .value("float16", FloatType::kF16)
@@ -78,12 +64,12 @@ void dq::bind_cpu(py::module_& module) {
 
   module.def("cpu_kernels", [] {
     std::vector<std::string> names;
-    for (const auto& kernel : kernels) names.push_back(kernel.first);
+    for (const auto& kernel : kernels) names.push_back(kernel.name);
     return names;
   });
   module.def("cpu_formats", [] {
     std::vector<std::string> names;
-    for (const Format& format : portable_formats()) names.push_back(format.name);
+    for (const Format& format : portable_formats()) names.emplace_back(format.name);
     return names;
   });
   module.def("cpu_is_threaded", [] { return openmp() != nullptr; });
@@ -91,9 +77,15 @@ void dq::bind_cpu(py::module_& module) {
       "cpu_linear",
       [](size_t kernel, size_t format, int threads, int64_t tokens, MatrixFields x, WeightFields weight,
          MatrixFields bias, MatrixFields residual, MatrixFields out, int function, bool gated) {
-        linear({tokens, to_matrix(x), to_weight(weight), to_matrix(bias), to_matrix(residual), to_matrix(out),
-                Activation(function), gated},
-               kernels.at(kernel).second[format].kernel(to_weight(weight)), threads);
+        const Problem problem{tokens,
+                              to_matrix(x),
+                              to_weight(weight),
+                              to_matrix(bias),
+                              to_matrix(residual),
+                              to_matrix(out),
+                              Activation(function),
+                              gated};
+        linear(problem, kernels.at(kernel).kernel(format, problem.weight, problem.x.dtype), threads);
       },
       py::call_guard<py::gil_scoped_release>());
   module.def(

@@ -10,8 +10,8 @@
 namespace dq::cpu {
 namespace {
 
-constexpr int kPassTokens = 4 * kTileTokens;  // bounds the scratch memory
-constexpr int64_t kLightWork = 4096;          // staging or finishing fewer values is quicker than waking threads
+constexpr int kTilesPerThread = 4;    // with fewer, some threads finish long before the others
+constexpr int64_t kLightWork = 4096;  // staging or finishing fewer values is quicker than waking threads
 
 struct alignas(64) Block {
   float values[kBlockColumns];
@@ -19,12 +19,10 @@ struct alignas(64) Block {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// One token's activations for the block of stored columns at `start`, as the kernel wants them.
-void stage(const Problem& problem, Kernel kernel, int64_t token, int64_t start, Block& staged) {
+// One token's activations for some stored columns, with zeros for padding.
+void gather(const Problem& problem, int64_t token, int64_t start, int columns, float* natural) {
   const Matrix& x = problem.x;
   const Weight& weight = problem.weight;
-  const int columns = std::min<int64_t>(kBlockColumns, weight.stored_columns - start);
-  float natural[kBlockColumns];
   std::fill_n(natural, columns, 0.0f);
   if (weight.columns) {
     for (int i = 0; i < columns; ++i) {
@@ -35,7 +33,6 @@ void stage(const Problem& problem, Kernel kernel, int64_t token, int64_t start, 
     const int count = std::min<int64_t>(columns, weight.in_features - start);
     widen(x.at(token, start), x.dtype, count, natural, x.column_stride);
   }
-  kernel.reorder(natural, columns, staged.values);
 }
 
 void add(const Matrix& matrix, int64_t row, int64_t start, int count, float* values) {
@@ -78,6 +75,7 @@ void linear(const Problem& problem, Kernel kernel, int threads) {
   const int64_t width = weight.out_features / (problem.gated ? 2 : 1);
   const int64_t in_blocks = ceil_div(weight.stored_columns, kBlockColumns), out_blocks = ceil_div(width, kBlockColumns);
   const int64_t most_tokens = std::min<int64_t>(problem.tokens, kPassTokens);
+  const int tile_size = panels >= kTilesPerThread * threads ? kernel.tile_tokens : kTileTokens;
   const auto staged = std::make_unique_for_overwrite<Block[]>(most_tokens * in_blocks);  // [tile][block][token]
   const auto sums = std::make_unique_for_overwrite<float[]>(most_tokens * padded_rows);
   const auto workspaces = std::make_unique_for_overwrite<Workspace[]>(threads);
@@ -87,14 +85,18 @@ void linear(const Problem& problem, Kernel kernel, int threads) {
     const auto threads_for = [&](int64_t columns) { return tokens * columns < kLightWork ? 1 : threads; };
 
     parallel_for(tokens * in_blocks, threads_for(weight.stored_columns), [&](int64_t item, int) {
-      const int token = item / in_blocks, block = item % in_blocks, tile_start = token / kTileTokens * kTileTokens;
-      const int64_t tile_tokens = std::min(kTileTokens, tokens - tile_start);
-      Block& to = staged[tile_start * in_blocks + block * tile_tokens + token - tile_start];
-      stage(problem, kernel, first + token, int64_t(block) * kBlockColumns, to);
+      const int token = item / in_blocks, block = item % in_blocks, tile_start = token / tile_size * tile_size;
+      const int64_t tile_tokens = std::min(tile_size, tokens - tile_start);
+      const int64_t start = int64_t(block) * kBlockColumns;
+      const int columns = std::min<int64_t>(kBlockColumns, weight.stored_columns - start);
+      float natural[kBlockColumns];
+      gather(problem, first + token, start, columns, natural);
+      Block& to = staged[tile_start * in_blocks + block * tile_tokens];
+      kernel.reorder(natural, columns, token - tile_start, tile_tokens, to.values);
     });
-    parallel_for(ceil_div(tokens, kTileTokens) * panels, threads, [&](int64_t item, int worker) {
-      const int64_t panel = item % panels, tile_start = item / panels * kTileTokens;
-      const int tile_tokens = std::min<int64_t>(kTileTokens, tokens - tile_start);
+    parallel_for(ceil_div(tokens, tile_size) * panels, threads, [&](int64_t item, int worker) {
+      const int64_t panel = item % panels, tile_start = item / panels * tile_size;
+      const int tile_tokens = std::min<int64_t>(tile_size, tokens - tile_start);
       const auto* x = reinterpret_cast<const float*>(staged.get() + tile_start * in_blocks);
       float* y = &sums[tile_start * padded_rows + panel * kPanelRows];
       kernel.multiply({weight, panel, tile_tokens, x, y, padded_rows}, workspaces[worker]);

@@ -116,7 +116,8 @@ void multiply(const Tile& tile, Workspace& workspace) {
 }
 
 template <class Reader>
-void reorder(const float* __restrict natural, int columns, float* __restrict ordered) {
+void reorder(const float* __restrict natural, int columns, int token, int, float* __restrict block) {
+  float* ordered = block + token * kBlockColumns;
   for (int chunk = 0; chunk < columns; chunk += Reader::kColumns) {
 #pragma GCC unroll 64
     for (int i = 0; i < Reader::kColumns; ++i) ordered[chunk + i] = natural[chunk + Reader::column_at(i)];

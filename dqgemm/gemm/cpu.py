@@ -20,7 +20,7 @@ _ABSENT = (0, 0, 0, 0)
 
 @cache
 def chosen_kernel() -> int:
-    """An index into `_C.cpu_kernels()`: the fastest, unless DQGEMM_CPU_KERNEL names another."""
+    """An index into `_C.cpu_kernels()`: the first, unless DQGEMM_CPU_KERNEL names another."""
     names, wanted = _C.cpu_kernels(), os.environ.get("DQGEMM_CPU_KERNEL") or "auto"
     if wanted == "auto":
         return 0

@@ -22,9 +22,10 @@ from tests.quant.weights import FLOAT_SCHEMES, random_float_weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALF_DTYPES = DTYPES[1:]
+LOOP_DTYPES = [torch.float32, torch.bfloat16]  # bfloat16 has its own inner loops in avx512_bf16
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=["avx512_bf16", "avx512", "avx2", "portable"])
 def kernel(request, monkeypatch):
     if request.param not in _C.cpu_kernels():
         pytest.skip(f"this processor has no {request.param}")
@@ -63,6 +64,14 @@ def assert_rounded_once(got, expected):
     torch.testing.assert_close(got.double(), expected, rtol=torch.finfo(got.dtype).eps / 2, atol=1e-5)
 
 
+def assert_decodes_exactly(packed):
+    expected = dequantize(packed).T
+    for dtype in LOOP_DTYPES:
+        identity = torch.eye(len(expected), dtype=dtype)
+        assert torch.equal(run(identity, packed, dtype=torch.float32), expected)
+        assert torch.equal(run(identity[-2:], packed, dtype=torch.float32), expected[-2:])
+
+
 @pytest.mark.usefixtures("kernel")
 class TestEveryKernel:
     @pytest.mark.parametrize("bits", [4, 8])
@@ -70,8 +79,7 @@ class TestEveryKernel:
     @pytest.mark.parametrize("symmetric", [False, True])
     def test_decodes_every_weight_exactly(self, bits, group_size, symmetric):
         for scale_dtype in DTYPES:
-            packed = random_weight(70, 550, bits, group_size, symmetric, scale_dtype)
-            assert torch.equal(run(torch.eye(550), packed), dequantize(packed).T)
+            assert_decodes_exactly(random_weight(70, 550, bits, group_size, symmetric, scale_dtype))
 
     @given(
         tokens=st.sampled_from([1, 2, 3, 4, 5, 7, 23, 49, 200]),
@@ -91,41 +99,47 @@ class TestEveryKernel:
 
     @pytest.mark.parametrize("bits", [4, 8])
     @pytest.mark.parametrize("group_size", [32, 64, 128, -1])
-    def test_a_row_does_not_depend_on_its_batch(self, bits, group_size):
+    @pytest.mark.parametrize("dtype", LOOP_DTYPES)
+    def test_a_row_does_not_depend_on_its_batch(self, bits, group_size, dtype):
         packed = random_weight(130, 1100, bits, group_size, scale_dtype=torch.float32)
-        x, bias = torch.randn(203, 1100), torch.randn(130)
-        whole = run(x, packed, bias, "swiglu")
-        assert_rounded_once(run(x, packed), reference_linear(x, packed))
+        x, bias = torch.randn(203, 1100).to(dtype), torch.randn(130)
+        whole = run(x, packed, bias, "swiglu", dtype=torch.float32)
+        assert_rounded_once(run(x, packed, dtype=torch.float32), reference_linear(x, packed))
         for count in (*range(1, 28), 50):
-            assert torch.equal(run(x[-count:], packed, bias, "swiglu"), whole[-count:])
+            assert torch.equal(run(x[-count:], packed, bias, "swiglu", dtype=torch.float32), whole[-count:])
 
-    def test_the_result_does_not_depend_on_the_threads(self, set_threads):
-        packed, x = random_weight(700, 600), torch.randn(60, 600)
+    @pytest.mark.parametrize("dtype", LOOP_DTYPES)
+    def test_the_result_does_not_depend_on_the_threads(self, set_threads, dtype):
+        packed, x = random_weight(700, 600), torch.randn(203, 600).to(dtype)
         results = []
         for threads in (1, 2, 5):
             set_threads(threads)
-            results.append(run(x, packed, activation="gelu"))
+            results.append(run(x, packed, activation="gelu", dtype=torch.float32))
+        assert_rounded_once(results[0], reference_linear(x, packed, activation="gelu"))
         assert all(torch.equal(result, results[0]) for result in results)
+
+    @pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
+    @pytest.mark.parametrize("power", [-100, 108])
+    def test_tiny_and_huge_bfloat16_activations(self, weight_type, power):
+        packed = prepack(quantize(torch.randn(70, 300) / 16, weight_type=weight_type))
+        x = torch.randn(9, 300).bfloat16()
+        assert_rounded_once(run(x * 2.0**power, packed, dtype=torch.float32) / 2.0**power, reference_linear(x, packed))
 
     @pytest.mark.parametrize("tokens", [1, 25])
     @pytest.mark.parametrize("bits", [4, 8])
-    def test_an_outlier_times_a_zero_weight_adds_nothing(self, tokens, bits):
-        weight, x = torch.randn(64, 256) / 16, torch.randn(tokens, 256)
+    @pytest.mark.parametrize("dtype", LOOP_DTYPES)
+    def test_an_outlier_times_a_zero_weight_adds_nothing(self, tokens, bits, dtype):
+        weight, x = torch.randn(64, 256) / 16, torch.randn(tokens, 256).to(dtype)
         weight[:, 5], x[:, 5] = 0, 1e30
         packed = prepack(quantize(weight, bits=bits))
         assert_rounded_once(run(x, packed), reference_linear(x, packed))
 
     @pytest.mark.parametrize("act_order", [False, True])
-    def test_nan_stays_in_its_row(self, act_order):
-        packed, x = random_weight(40, 100, group_size=32, act_order=act_order), torch.randn(8, 100)
+    @pytest.mark.parametrize("dtype", LOOP_DTYPES)
+    def test_nan_stays_in_its_row(self, act_order, dtype):
+        packed, x = random_weight(40, 100, group_size=32, act_order=act_order), torch.randn(8, 100).to(dtype)
         x[3, 0] = math.nan
         assert run(x, packed).isnan().sum(1).tolist() == [0, 0, 0, 40, 0, 0, 0, 0]
-
-
-def assert_decodes_exactly(weight):
-    packed, identity = prepack(weight), torch.eye(weight.codes.shape[1])
-    assert torch.equal(run(identity, packed), dequantize(weight).T)
-    assert torch.equal(run(identity[-2:], packed), dequantize(weight).T[-2:])
 
 
 @pytest.mark.usefixtures("kernel")
@@ -133,19 +147,19 @@ class TestFloatFormats:
     @pytest.mark.parametrize("group_size", [32, 64, 96, 128, 256, -1])
     def test_decodes_fp8_exactly(self, group_size):
         for dtype in DTYPES:
-            assert_decodes_exactly(random_float_weight("fp8", 70, 300, group_size, dtype=dtype))
+            assert_decodes_exactly(prepack(random_float_weight("fp8", 70, 300, group_size, dtype=dtype)))
 
     @pytest.mark.parametrize(("weight_type", "scale_bytes"), [("mxfp4", 253), ("nvfp4", 127)])
     def test_decodes_fp4_exactly_with_every_scale(self, weight_type, scale_bytes):
         weight = random_float_weight(weight_type, 70, 550)
         scales = (torch.randperm(weight.scales.numel()) % scale_bytes).byte().view(70, -1)
-        assert_decodes_exactly(replace(weight, scales=scales))
+        assert_decodes_exactly(prepack(replace(weight, scales=scales)))
 
     @pytest.mark.parametrize("weight_type", FLOAT_SCHEMES)
     def test_small_codes_survive_flushing_denormals(self, weight_type):
         torch.set_flush_denormal(True)
         try:
-            assert_decodes_exactly(random_float_weight(weight_type, 64, 128))
+            assert_decodes_exactly(prepack(random_float_weight(weight_type, 64, 128)))
         finally:
             torch.set_flush_denormal(False)
 
@@ -163,11 +177,13 @@ class TestFloatFormats:
         assert_rounded_once(run(x, packed), reference_linear(x, packed))
 
     @pytest.mark.parametrize("weight_type", FLOAT_SCHEMES)
-    def test_a_row_does_not_depend_on_its_batch(self, weight_type):
-        packed, x = prepack(random_float_weight(weight_type, 130, 1100)), torch.randn(60, 1100)
-        whole = run(x, packed)
+    @pytest.mark.parametrize("dtype", LOOP_DTYPES)
+    def test_a_row_does_not_depend_on_its_batch(self, weight_type, dtype):
+        packed, x = prepack(random_float_weight(weight_type, 130, 1100)), torch.randn(60, 1100).to(dtype)
+        whole = run(x, packed, dtype=torch.float32)
+        assert_rounded_once(whole, reference_linear(x, packed))
         for count in (1, 2, 3, 7, 21, 50):
-            assert torch.equal(run(x[-count:], packed), whole[-count:])
+            assert torch.equal(run(x[-count:], packed, dtype=torch.float32), whole[-count:])
 
     @pytest.mark.parametrize("act_order", [False, True])
     def test_a_format_without_a_reader_still_runs(self, act_order, monkeypatch):

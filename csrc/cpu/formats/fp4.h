@@ -10,7 +10,18 @@ class Fp4Reader : public LineReader<4> {
     }
   }
 
- private:
+  template <class Reader, int kCount>
+  static DQ_INLINE void decode_scales(const void* stored, float (&scales)[kCount]) {
+    int32_t bytes[kCount];
+    for (int i = 0; i < kCount; ++i) bytes[i] = static_cast<const uint8_t*>(stored)[i];
+    for (int i = 0; i < kCount; i += kLanes) {
+      Ints codes;
+      std::memcpy(&codes, bytes + i, sizeof codes);
+      const Floats decoded = Reader::as_scales(codes);
+      std::memcpy(scales + i, &decoded, sizeof decoded);
+    }
+  }
+
   // The packer spreads each code's bits to suit the GPU (BIT_PLACES in dqgemm/quant/formats/fp4.py). This undoes that.
   static DQ_INLINE Ints as_nibbles(Ints words) {
     using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
@@ -31,12 +42,15 @@ class Fp4Reader : public LineReader<4> {
 
 class Mxfp4Reader : public Fp4Reader {
  public:
+  static constexpr int kGroups = 2;  // in a chunk
+
   DQ_INLINE explicit Mxfp4Reader(const Tile& tile) : Fp4Reader(tile) {}
 
   // A byte is float32's exponent field, except that 0 stands for the subnormal 2 ** -127.
+  static DQ_INLINE Floats as_scales(Ints bytes) { return Floats(bytes == 0 ? Ints{} + (1 << 22) : bytes << 23); }
+
   DQ_INLINE const uint32_t* enter(int64_t column) {
-    const auto* __restrict bytes = reinterpret_cast<const uint8_t*>(weight_.record(panel_, column / kColumns));
-    for (int i = 0; i < 2 * kPanelRows; ++i) scales_[i] = bit_cast<float>(std::max(bytes[i] << 23, 1 << 22));
+    decode_scales<Mxfp4Reader>(weight_.record(panel_, column / kColumns), scales_);
     return words_at(column);
   }
 
@@ -46,12 +60,16 @@ class Mxfp4Reader : public Fp4Reader {
   }
 
  private:
-  float scales_[2 * kPanelRows];  // [position][group]
+  alignas(64) float scales_[kGroups * kPanelRows];  // [position][group]
 };
 
 class Nvfp4Reader : public Fp4Reader {
  public:
+  static constexpr int kGroups = 4;  // in a chunk
+
   DQ_INLINE explicit Nvfp4Reader(const Tile& tile) : Fp4Reader(tile) {}
+
+  static DQ_INLINE Floats as_scales(Ints bytes) { return E4m3::magnitudes(bytes, 0); }
 
   DQ_INLINE const uint32_t* enter(int64_t column) {
     const char* record = weight_.record(panel_, column / kColumns);
@@ -61,14 +79,7 @@ class Nvfp4Reader : public Fp4Reader {
       const auto stored = read<uint64_t>(record, pair);
       by_row[pair] = (stored & 0xffff00000000ffff) | (stored >> 16 & 0xffff0000) | (stored & 0xffff0000) << 16;
     }
-    int32_t bytes[4 * kPanelRows];
-    for (int i = 0; i < 4 * kPanelRows; ++i) bytes[i] = reinterpret_cast<const uint8_t*>(by_row)[i];
-    for (int i = 0; i < 4 * kPanelRows; i += kLanes) {
-      Ints codes;
-      std::memcpy(&codes, bytes + i, sizeof codes);
-      const Floats scales = E4m3::magnitudes(codes, 0);
-      std::memcpy(scales_ + i, &scales, sizeof scales);
-    }
+    decode_scales<Nvfp4Reader>(by_row, scales_);
     return words_at(column);
   }
 
@@ -82,5 +93,5 @@ class Nvfp4Reader : public Fp4Reader {
   }
 
  private:
-  alignas(64) float scales_[4 * kPanelRows];  // [position][group]
+  alignas(64) float scales_[kGroups * kPanelRows];  // [position][group]
 };

@@ -13,7 +13,7 @@
 template <int kBits>
 class LineReader {
  public:
-  static constexpr int kColumns = kLineWords * 16 / kBits, kVectors = kColumns / kLanes;
+  static constexpr int kCodeBits = kBits, kColumns = kLineWords * 16 / kBits, kVectors = kColumns / kLanes;
 
   static constexpr int column_at(int i) {
     constexpr int kSlots = 16 / kBits;
