@@ -8,8 +8,8 @@
 
 namespace dq::cpu {
 
-constexpr int kTileTokens = 48;               // each decoded weight serves this many tokens
-constexpr int kPassTokens = 4 * kTileTokens;  // bounds the scratch memory
+constexpr int kTileTokens = 48;               // each decoded weight serves this many tokens, unless a kernel takes more
+constexpr int kPassTokens = 4 * kTileTokens;  // bounds the scratch memory, and the largest tile
 constexpr int kBlockColumns = 512;            // a few tokens' activations for one block stay in the L1 cache
 constexpr int kLineWords = 16;                // of a cache line, and of the widest vector
 

@@ -9,7 +9,7 @@
 
 // A "line" is 16 consecutive words. It holds one pair of rows (r and r + 8 of a strip) for one chunk of columns.
 // Bit field 2 * slot + h of each of its words belongs to the pair's row h, so one shift of the line isolates 16 weights
-// of one row. The activations are put in that same order, and the weights never cross lanes.
+// of one row. The float32 loops put the activations in that same order, so their weights never cross lanes.
 template <int kBits>
 class LineReader {
  public:
