@@ -72,7 +72,7 @@ def time_steps(decoder: dqgemm.Decoder, tokens: Tensor, context: int) -> float:
 
 def measure(sizes: dict[str, int], args: argparse.Namespace, device: str = "cuda") -> Iterator[Row]:
     plain = random_model(sizes, device)
-    model = dqgemm.quantize_model(copy.deepcopy(plain), symmetric=args.symmetric)
+    model = dqgemm.quantize_model(copy.deepcopy(plain), symmetric=args.symmetric, input_bits=args.input_bits)
     for batch in args.batches:
         decoder = dqgemm.Decoder(model, batch, args.context + args.new_tokens, kv_bits=args.kv_bits)
         prompts = torch.randint(sizes["vocab_size"], (batch, args.context), device=device)
@@ -90,6 +90,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--new-tokens", type=count, default=17)
     parser.add_argument("--kv-bits", type=int, choices=(4, 8))
     parser.add_argument("--symmetric", action="store_true", help="weights without zero points")
+    parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="8: prefill may round activations")
     parser.add_argument("--json", type=Path, default=Path("build/bench/decoder.json"), help="default: %(default)s")
     args = parser.parse_args(argv)
     if min(args.context, args.new_tokens) < 2:

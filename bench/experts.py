@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bench import report
 from bench.report import OURS, Row, count
+from bench.rounding import INPUT_TYPES, rounded_inputs
 from bench.timing import Entry, attempt, build_copies, cold_copies, race
 from bench.weights import Weight
 from dqgemm.experts.mixture import Mixture
@@ -43,17 +44,23 @@ BLOCKS = {
 }
 
 
-def reference(x: Tensor, mixture: Mixture, index: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+def reference(
+    x: Tensor, mixture: Mixture, index: Tensor, weights: Tensor, rounded_to: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
     """Each route's hidden activations, each route's unweighted output, and each token's result."""
+
+    def inputs(rows: Tensor) -> Tensor:
+        return (rounded_inputs(rows, rounded_to) if rounded_to else rows).float()
+
     hidden = x.new_empty(index.numel(), mixture.intermediate_size)
     outputs = x.new_empty(index.numel(), mixture.hidden_size, dtype=torch.float32)
     for expert in index.unique().tolist():
         (routes,) = torch.where(index.flatten() == expert)
         gate_up, down = mixture.dequantize_expert(expert)
         first_bias, second_bias = (None if bias is None else bias[expert].float() for bias in mixture.biases)
-        sums = F.linear(x[routes // index.size(1)].float(), gate_up, first_bias)
+        sums = F.linear(inputs(x[routes // index.size(1)]), gate_up, first_bias)
         hidden[routes] = activate(sums, mixture.activation, mixture.gate).to(x.dtype)
-        outputs[routes] = F.linear(hidden[routes].float(), down, second_bias)
+        outputs[routes] = F.linear(inputs(hidden[routes]), down, second_bias)
     return hidden, outputs, (outputs.unflatten(0, index.shape) * weights[..., None]).sum(1)
 
 
@@ -81,7 +88,7 @@ def measure(block: Block, args: argparse.Namespace, device: str = "cuda") -> Ite
 
     def packed(asymmetric: bool) -> Mixture:
         gate_up, down = (prepack(stack.quantized(asymmetric)) for stack in stacks)
-        return Mixture(gate_up, down, "swiglu", block.gate, biases[0], biases[1])
+        return Mixture(gate_up, down, "swiglu", block.gate, biases[0], biases[1], input_bits=args.input_bits)
 
     theirs, ours = packed(False), packed(args.asymmetric)
     our_blocks = build_copies(OURS, partial(copy.deepcopy, ours), copies)
@@ -98,7 +105,10 @@ def measure(block: Block, args: argparse.Namespace, device: str = "cuda") -> Ite
                 entries[GEMMS] = entry
             entries[BLOCK] = Entry([partial(each, x, index, weights) for each in their_blocks * 2], result)
         *_, result = reference(x, ours, index, weights)
-        entries[OURS] = Entry([partial(run_experts, x, each, index, weights) for each in our_blocks * 2], result)
+        input_types = INPUT_TYPES.values() if args.input_bits == 8 else ()
+        rounded = [reference(x, ours, index, weights, each)[-1] for each in input_types]
+        calls = [partial(run_experts, x, each, index, weights) for each in our_blocks * 2]
+        entries[OURS] = Entry(calls, result, rounded)
         used = len(index.unique())
         yield {"tokens": tokens, "experts_used": used, "bytes": used * expert_bytes, "us": race(entries)}
 
@@ -109,6 +119,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--tokens", "--m", nargs="+", type=count, default=[1, 16, 256])
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--asymmetric", action="store_true", help="our weights have zero points; Humming's have none")
+    parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="8: dqgemm may round activations")
     parser.add_argument("--json", type=Path, default=Path("build/bench/experts.json"), help="default: %(default)s")
     return parser.parse_args(argv)
 

@@ -49,7 +49,16 @@ def read(path: Path) -> list[Case]:
             for family, *tile, splits, stages, time in case["plans"]
         }
         block = f"{path} {case['model']} {case['tokens']}"
-        cases.append(Case(Gemm(format, dtype, case["tokens"]), Device(*sweep["device"]), times, block))
+        cases.append(
+            Case(
+                Gemm(
+                    format, dtype, case["tokens"], rounded_to=case["rounded_to"] and getattr(torch, case["rounded_to"])
+                ),
+                Device(*sweep["device"]),
+                times,
+                block,
+            )
+        )
     return cases
 
 

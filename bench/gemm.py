@@ -13,6 +13,7 @@ from bench import report
 from bench.cutlass import dequantize_then_gemm
 from bench.peers import PEERS, Linear
 from bench.report import OURS, Row, count
+from bench.rounding import INPUT_TYPES, rounded_inputs
 from bench.shapes import MODELS, Layer
 from bench.timing import Entry, build_copies, cold_copies, race
 from bench.weights import Weight
@@ -30,7 +31,8 @@ def measure(layer: Layer, args: argparse.Namespace, device: str = "cuda") -> Ite
     our_dense = dequantize(quantized).to(weight.dtype)
     makers: dict[str, Callable[[], Linear]] = {name: partial(peer, weight) for name, peer in PEERS.items()}
     makers["cutlass"] = lambda: dequantize_then_gemm(prepack(quantized), weight.dtype)
-    makers[OURS] = lambda: partial(dqgemm.linear, packed=prepack(quantized), batch_invariant=args.batch_invariant)
+    options = {"batch_invariant": args.batch_invariant, "input_bits": args.input_bits}
+    makers[OURS] = lambda: partial(dqgemm.linear, packed=prepack(quantized), **options)
     built = {name: build_copies(name, makers[name], cold_copies(weight.nbytes)) for name in args.only}
     scratch = torch.ones(4096, device=device)
 
@@ -42,6 +44,9 @@ def measure(layer: Layer, args: argparse.Namespace, device: str = "cuda") -> Ite
             if linears and not (name == "tinygemm" and tokens > TINYGEMM_TOKENS):
                 rotation = linears * 2 if tokens <= MEMORY_BOUND_TOKENS else linears[:4]
                 entries[name] = Entry([partial(linear, x) for linear in rotation], theirs if name in PEERS else ours)
+        if args.input_bits == 8 and OURS in entries:
+            rounded = [F.linear(rounded_inputs(x, each).to(x.dtype), our_dense) for each in INPUT_TYPES.values()]
+            entries[OURS] = entries[OURS]._replace(also_right=rounded)
         times = race(entries, partial(scratch.mul_, 1.0) if args.spaced else None)
         moved = weight.nbytes + tokens * (layer.n + layer.k) * weight.dtype.itemsize
         yield {"layer": layer.name, "n": layer.n, "k": layer.k, "tokens": tokens, "bytes": moved, "us": times}
@@ -70,6 +75,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--act-order", action="store_true", help="our weight has a g_idx; the peers' has none")
     parser.add_argument("--batch-invariant", action="store_true", help="dqgemm runs in that mode")
     parser.add_argument("--spaced", action="store_true", help="a small PyTorch kernel follows each GEMM")
+    parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="8: dqgemm may round activations")
     parser.add_argument("--json", type=Path, default=Path("build/bench/gemm.json"), help="default: %(default)s")
     return parser.parse_args(argv)
 

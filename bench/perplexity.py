@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from bench.report import count
-from dqgemm import quantize_model
+from bench.rounding import INPUT_TYPES, rounded_inputs
+from dqgemm import QuantExperts, QuantLinear, quantize_model
 from dqgemm.attention import QuantizedKV
 from dqgemm.integrations.calibration import calibration_tokens, read_text
 from dqgemm.quant.formats import WEIGHT_TYPES, codec_class, resolve_scheme
@@ -29,6 +30,23 @@ class RoundedCache(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = (QuantizedKV.from_float(x, bits=self.bits).dequantize(x.dtype) for x in (keys, values))
         return super().update(keys, values, *args, **kwargs)
+
+
+def simulate_rounding(model: nn.Module, dtype: torch.dtype) -> None:
+    """The CPU never rounds activations, so hooks do it, for each layer whose format a GPU could run on this type."""
+
+    def round_input(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+        (x,) = args
+        return rounded_inputs(x.flatten(0, -2), dtype).to(x.dtype).view(x.shape)
+
+    if any(isinstance(layer, QuantExperts) for layer in model.modules()):
+        raise SystemExit("the rounding of experts' inputs can only be measured on a GPU")
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantLinear)]
+    layers = [layer for layer in layers if dtype in layer.packed.format.codec.byte_operands]
+    if not layers:
+        raise SystemExit(f"no GPU multiplies these weights by {dtype} activations")
+    for layer in layers:
+        layer.register_forward_pre_hook(round_input)
 
 
 @torch.no_grad()
@@ -53,6 +71,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--embedding-bits", type=int, choices=(4, 8), help="for the embedding and the output layer")
     parser.add_argument("--calibration", metavar="FILE|self", help="another text than the one that is measured")
     parser.add_argument("--calibration-windows", type=count, default=32)
+    parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="of the layers' activations")
+    parser.add_argument("--input-type", choices=INPUT_TYPES, help="the 8 bits that the CPU simulates; default: e4m3")
     parser.add_argument("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="16: a float cache")
     parser.add_argument("--windows", type=count, default=16)
     parser.add_argument("--length", type=count, default=512, help="tokens in a window")
@@ -64,6 +84,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--bits 16 leaves the weights in float, so there is nothing to calibrate")
     if args.bits == 16 and args.weight_type != "int":
         parser.error(f"--bits 16 leaves the weights in float, so they cannot be {args.weight_type}")
+    if args.bits == 16 and args.input_bits == 8:
+        parser.error("--input-bits 8 needs quantized weights")
+    if args.input_bits == 8 and args.device == "cpu":
+        args.input_type = args.input_type or "e4m3"
+    elif args.input_type:
+        parser.error("--input-type needs --input-bits 8 and the CPU: a GPU chooses its own")
     if args.bits != 16:
         group = args.group or codec_class(args.weight_type).fixed_group_size or 64
         try:
@@ -92,12 +118,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     weights = "float"
     if args.bits != 16:
         options = {"symmetric": args.symmetric, "weight_type": args.weight_type, "calibration": calibration}
-        quantize_model(model, args.bits, args.group, **options, progress=True)
+        quantize_model(model, args.bits, args.group, **options, input_bits=args.input_bits, progress=True)
         name = f"int{args.bits}" if args.weight_type == "int" else args.weight_type
         weights = f"{name}, group {args.group}, calibration {args.calibration or 'none'}"
     if args.embedding_bits:
         quantize_model(model, skip="*", embedding_bits=args.embedding_bits)
         weights += f", embedding int{args.embedding_bits}"
+    if args.input_type:
+        simulate_rounding(model, INPUT_TYPES[args.input_type])
+    if args.input_bits == 8:
+        weights += f"; activations {args.input_type or '8 bits'}"
     for kv_bits in args.kv_bits:
         cache = "float" if kv_bits == 16 else f"int{kv_bits}"
         print(f"weights {weights}; cache {cache}: perplexity {perplexity(model, windows, kv_bits):.2f}", flush=True)

@@ -15,12 +15,14 @@ from pathlib import Path
 
 import torch
 
+from bench.rounding import rounded_inputs
 from bench.shapes import MODELS
 from bench.timing import check, cold_copies, time_graph
 from dqgemm.gemm.cuda.backend import dequantize
 from dqgemm.gemm.cuda.cost import microseconds
 from dqgemm.gemm.cuda.plan import candidates
 from dqgemm.gemm.cuda.problem import Gemm, Operands
+from dqgemm.gemm.cuda.rounding import bind_rounding, rounded_bytes, rounded_type
 from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
 from dqgemm.quant import WeightFormat, empty_packed, prepack, quantize
 from dqgemm.quant.formats import WEIGHT_TYPES, resolve_scheme
@@ -41,6 +43,10 @@ class Case:
         self.weights = [(packed.words.clone(), packed.records.clone(), packed.exponent) for _ in range(copies)]
         self.x = torch.randn(gemm.tokens, format.in_features, device="cuda", dtype=gemm.dtype)
         self.expected = (self.x @ dequantize(packed, gemm.dtype).T).float()
+        if gemm.rounded_to:  # only the GEMM is timed
+            x, self.x = self.x, self.x.new_empty(rounded_bytes(gemm), dtype=torch.uint8)
+            bind_rounding(gemm, format.in_features, 0)(current_stream(0), x.data_ptr(), 0, self.x.data_ptr())
+            self.expected = rounded_inputs(x, gemm.rounded_to).float() @ dequantize(packed, gemm.dtype).float().T
         self.out = torch.empty_like(self.expected, dtype=gemm.dtype)
         self.operands = Operands(format.in_features, format.in_features, gemm.width, gemm.width)
         self.calls = [[tensor.data_ptr() for tensor in weight] for weight in self.weights]
@@ -73,8 +79,12 @@ def format_of(n: int, k: int, args: argparse.Namespace) -> WeightFormat:
 
 def sweep(args: argparse.Namespace) -> Iterator[dict[str, object]]:
     device = device_facts(0)
+    codec = format_of(64, 1024, args).codec
+    rounded_to = rounded_type(codec, device, args.multistage) if args.input_bits == 8 else None
     blocks = {
-        (model, tokens): [Gemm(format_of(n, k, args), args.dtype, tokens) for _, n, k in MODELS[model]]
+        (model, tokens): [
+            Gemm(format_of(n, k, args), args.dtype, tokens, rounded_to=rounded_to) for _, n, k in MODELS[model]
+        ]
         for model in args.models
         for tokens in args.tokens
     }
@@ -95,7 +105,14 @@ def sweep(args: argparse.Namespace) -> Iterator[dict[str, object]]:
                 [plan.tile.family, *astuple(plan.tile), plan.splits, plan.stages, round(time, 2)]
                 for plan, time in times.items()
             ]
-            yield {"model": model, "n": gemm.width, "k": gemm.format.in_features, "tokens": tokens, "plans": rows}
+            yield {
+                "model": model,
+                "n": gemm.width,
+                "k": gemm.format.in_features,
+                "tokens": tokens,
+                "rounded_to": rounded_to and str(rounded_to).removeprefix("torch."),
+                "plans": rows,
+            }
         print(
             f"{model} tokens={tokens}: planned {chosen:.1f} us, best {best:.1f} us, {chosen / best - 1:+.1%}",
             flush=True,
@@ -110,6 +127,7 @@ def main() -> None:
     parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--group", type=int, default=128, help="-1: one scale per output channel")
+    parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16)
     parser.add_argument("--asymmetric", action="store_true")
     parser.add_argument("--multistage", action="store_true", help="the kernels for sm_80 and later, also on Hopper")
     parser.add_argument("--within", type=float, default=2.0, help="skip plans predicted this many times slower")

@@ -61,7 +61,7 @@ def warm_up(model: nn.Module | WarmsItself, *, dtype: torch.dtype | None = None,
 def module_kernels(module: nn.Module, dtype: torch.dtype, device: Device) -> list[Kernel]:
     """For a quantized layer, or an attention module of transformers' that runs on our kernels. Others have none."""
     if isinstance(module, QuantLinear):
-        return _layer_kernels(module.packed.format, dtype, device, multistage=wants_multistage())
+        return _layer_kernels(module.packed.format, dtype, device, (None,), wants_multistage(), module.input_bits)
     if isinstance(module, QuantExperts):
         return experts_kernels(module.mixture, dtype, device, wants_multistage())
     return _attention_kernels(module, dtype, device)

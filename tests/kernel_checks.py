@@ -3,9 +3,11 @@
 import itertools
 import math
 from dataclasses import astuple
+from functools import partial
 
 import torch
 
+from bench.rounding import rounded_inputs
 from dqgemm.gemm.activations import ACTIVATIONS, activate, output_width
 from dqgemm.gemm.cuda.problem import Encoding
 from dqgemm.gemm.cuda.tile import Tile
@@ -14,6 +16,7 @@ from dqgemm.quant.formats import Fp8, Integer, Mxfp4, Nvfp4
 from tests.gemm.reference import reference_linear
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+E4M3 = torch.float8_e4m3fn
 SPANS = (128, 64, 32, 0)
 
 
@@ -36,13 +39,14 @@ FP8_ENCODINGS = [fp8(*fields) for fields in itertools.product((BF16, F16), (BF16
 FP4_ENCODINGS = [fp4(kind, dtype) for kind in (Mxfp4, Nvfp4) for dtype in (BF16, F16)]
 ENCODINGS = [*INTEGER_ENCODINGS, *FP8_ENCODINGS, *FP4_ENCODINGS]
 DEFAULT = integer()
+BYTE_ENCODINGS = [Encoding.of(e.codec, e.output, dtype) for e in ENCODINGS for dtype in e.codec.byte_types]
 
 
 def name(value):
     if isinstance(value, Tile):
         fields = (value.family, *astuple(value))
     else:
-        fields = (value.input, value.codec.name, *astuple(value.codec))
+        fields = (*dict.fromkeys((value.input, value.output)), value.codec.name, *astuple(value.codec))
     return "-".join(str(field).removeprefix("torch.") for field in fields)
 
 
@@ -79,11 +83,27 @@ def random_in_poison(rows, columns, dtype, margin=8):
     return in_poison(rows, columns, dtype, margin)[0].normal_()
 
 
-def assert_right(out, x, packed, bias=None, activation=None, residual=None, rounds_weights=True):
-    """Allows one rounding of the result, float32 sums, and if `rounds_weights` one rounding of each weight."""
-    roundoff = torch.finfo(x.dtype).eps / 2
+def in_stored_order(change, x, packed):
+    """change(x), as it comes out if x's columns are first put in an act-order weight's order."""
+    if packed.columns is None:
+        return change(x)
+    columns = packed.columns.long()
+    changed = change(x[:, columns] * (columns >= 0))
+    return changed.new_zeros(x.shape).index_copy(1, columns[columns >= 0], changed[:, columns >= 0])
+
+
+def assert_right(out, x, packed, bias=None, activation=None, residual=None, rounds_weights=True, rounded_to=None):
+    """Allows one rounding of the result, float32 sums, and if `rounds_weights` one rounding of each weight.
+
+    With `rounded_to`, the reference rounds x to the same 8-bit values, and the weights are exact.
+    """
+    roundoff, smallest = torch.finfo(x.dtype).eps / 2, torch.finfo(x.dtype).smallest_normal
+    if rounded_to:
+        x, rounds_weights = in_stored_order(partial(rounded_inputs, dtype=rounded_to), x, packed), False
     weight, inputs = dequantize(packed).double(), x.double()
     error = 2.0**-19 * (inputs.abs() @ weight.abs().T)
+    if rounded_to == E4M3:  # within a group, the tensor core cuts each term to 13 bits below the largest sum
+        error += 2.0**-7 * (inputs.square() @ weight.square().T).sqrt()
     if rounds_weights:  # independent errors, each of at most `roundoff`: this is over seven standard deviations
         error += 3 * roundoff * (inputs.square() @ weight.square().T).sqrt()
     if activation is not None:
@@ -98,7 +118,6 @@ def assert_right(out, x, packed, bias=None, activation=None, residual=None, roun
         else:
             error = 1.2 * error  # none of the others is steeper
     expected = reference_linear(x, packed, bias, activation, residual)
-    smallest = torch.finfo(x.dtype).smallest_normal
     allowed = 1.01 * (error + roundoff * expected.abs().clamp(min=smallest))
     wrong = ~((out.double() - expected).abs() <= allowed)
     assert not wrong.any(), (
@@ -107,7 +126,7 @@ def assert_right(out, x, packed, bias=None, activation=None, residual=None, roun
     )
 
 
-def run_and_check(linear, packed, tokens, dtype, activation=None, extras=True, margin=8, rounds_weights=True):
+def run_and_check(linear, packed, tokens, dtype, activation=None, extras=True, margin=8, **rounding):
     """Runs `linear` between poisoned margins, with a bias and a residual if `extras`. It must repeat bit for bit."""
     n, k = packed.format[:2]
     width = output_width(n, activation)
@@ -116,7 +135,7 @@ def run_and_check(linear, packed, tokens, dtype, activation=None, extras=True, m
     residual = random_in_poison(tokens, width, dtype, 2 * margin) if extras else None
     out, around = in_poison(tokens, width, dtype, margin)
     linear(x, packed, bias, activation=activation, residual=residual, out=out)
-    assert_right(out, x, packed, bias, activation, residual, rounds_weights)
+    assert_right(out, x, packed, bias, activation, residual, **rounding)
     assert around.isnan().sum() == around.numel() - out.numel()
     again = in_poison(tokens, width, dtype, margin)[0]
     assert torch.equal(linear(x, packed, bias, activation=activation, residual=residual, out=again), out)

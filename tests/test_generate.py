@@ -33,8 +33,8 @@ def test_pythia_generates_like_its_dequantized_twin(device, dtype, monkeypatch):
     backend = cuda if device == "cuda" else cpu
     run, launches, steps = backend.run, [], 12
 
-    def run_and_check(x, packed, bias, activation, residual, out, batch_invariant):
-        run(x, packed, bias, activation, residual, out, batch_invariant)
+    def run_and_check(x, packed, bias, activation, residual, out, *options):
+        run(x, packed, bias, activation, residual, out, *options)
         assert_close(out, reference_linear(x, packed, bias))
         launches.append(packed.format)
 

@@ -70,6 +70,7 @@ class Checkpoint:
 
     def __init__(self, files: Sequence[Path], reader: Reader | None, allow_pickle: bool = False) -> None:
         self.reader, self.folder = reader, files[0].parent
+        self.input_bits = reader.input_bits if reader else 16
         shards = {file: read_tensors(file, allow_pickle) for file in files}
         self._files = _locate(shards)
         ignored = reader.ignored if reader else ()

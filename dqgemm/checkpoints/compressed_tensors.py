@@ -41,9 +41,9 @@ class CompressedTensorsReader(RowMajorReader):
     markers = ("weight_packed", "weight_scale")
     others = ("weight", "weight_global_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
 
-    def __init__(self, declared: Sequence[Declared], ignored: tuple[str, ...]) -> None:
+    def __init__(self, declared: Sequence[Declared], ignored: tuple[str, ...], input_bits: int) -> None:
         super().__init__(declared)
-        self.ignored = ignored
+        self.ignored, self.input_bits = ignored, input_bits
 
     def code_dtypes(self, name: str, scheme: Declared) -> tuple[torch.dtype, ...]:
         is_packed = name == "weight_packed" and scheme.weight_type == "int"
@@ -96,7 +96,13 @@ def compressed_tensors_reader(settings: Settings) -> CompressedTensorsReader | N
             return None
         raise ValueError("config_groups describes no weights")
     settings.choice("format", *_FORMATS, "mixed-precision")
-    return CompressedTensorsReader(declared, ignored)
+    return CompressedTensorsReader(declared, ignored, 8 if any(map(_rounds_inputs, groups)) else 16)
+
+
+def _rounds_inputs(group: Settings) -> bool:
+    """A group without weights is for attention, or for layers that stay in float."""
+    inputs = group.has("weights") and group.get("input_activations", dict, {})
+    return bool(inputs) and Settings(inputs).get("num_bits", int, 8) <= 8
 
 
 def _has_plain_zeros(parts: Parts) -> bool:

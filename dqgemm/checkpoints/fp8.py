@@ -12,6 +12,7 @@ class Fp8Reader(RowMajorReader):
 
     def __init__(self, settings: Settings, default_block: list[int] | None = None) -> None:
         settings.choice("fmt", "e4m3")
+        self.input_bits = 8 if settings.get("activation_scheme", str, "") in ("dynamic", "static") else 16
         # A mixture's experts may be FP4, as DeepSeek-V4's are. These settings do not say so, but the tensors do.
         super().__init__([fp8_blocks(settings.get("weight_block_size", list, default_block)), MXFP4, NVFP4])
 

@@ -1,5 +1,7 @@
 """NVIDIA ModelOpt's exports, with FP8, NVFP4 or MXFP4 weights, or a mixture of them."""
 
+from collections.abc import Sequence
+
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Declared
 from dqgemm.checkpoints.row_major import ACTIVATION_SCALES, CACHE_SCALES, MXFP4, MXFP8, RowMajorReader, fp8_blocks
@@ -13,6 +15,7 @@ _ALGORITHMS = {
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4"), NVFP4),
     **dict.fromkeys(("mxfp4", "w4a8_mxfp4_fp8"), MXFP4),
 }
+_WEIGHT_ONLY = ("fp8_pb_wo", "w4a16_nvfp4")
 _MIXED = "mixed_precision"
 
 
@@ -22,16 +25,20 @@ class ModelOptReader(RowMajorReader):
     mx_scheme = MXFP8
     ignored = ACTIVATION_SCALES + CACHE_SCALES
 
+    def __init__(self, layers: Sequence[Settings]) -> None:
+        super().__init__([_declared(layer) for layer in layers])
+        self.input_bits = 16 if all(layer.get("quant_algo", str) in _WEIGHT_ONLY for layer in layers) else 8
+
 
 def modelopt_reader(settings: Settings) -> ModelOptReader | None:
     """None if only the KV cache is quantized."""
     if not settings.get("quant_algo", str, "") and settings.has("kv_cache_quant_algo kv_cache_scheme"):
         return None
     if settings.get("quant_algo", str) != _MIXED:
-        return ModelOptReader([_declared(settings)])
+        return ModelOptReader([settings])
     if not (layers := settings.get("quantized_layers", dict)):
         raise ValueError("quantized_layers is empty")
-    return ModelOptReader([_declared(Settings(layer)) for layer in layers.values()])
+    return ModelOptReader([Settings(layer) for layer in layers.values()])
 
 
 def _declared(settings: Settings) -> Declared:

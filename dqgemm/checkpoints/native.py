@@ -2,6 +2,7 @@
 
 from dqgemm.checkpoints.config import Settings
 from dqgemm.checkpoints.reader import Parts, Reader, Scheme, Shape
+from dqgemm.gemm.checks import check_input_bits
 from dqgemm.nn.markers import FLOAT_NAMES
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.header import FORMAT_VERSION, TENSORS, checked_weight, read_header
@@ -13,6 +14,7 @@ class NativeReader(Reader):
     def __init__(self, settings: Settings | None = None) -> None:
         if settings:
             check_version(settings.get("format_version", int))
+            self.input_bits = check_input_bits(settings.get("input_bits", int, 16))
 
     def place(self, key: str) -> tuple[str, str] | None:
         module, dot, last = key.rpartition(".")

@@ -26,6 +26,7 @@ class Reader(ABC):
     markers: tuple[str, ...]  # any of these parts shows that a layer is quantized
     others: tuple[str, ...]  # its remaining parts
     ignored: tuple[str, ...] = ()  # the endings of the names of tensors that no result depends on
+    input_bits = 16  # 8 if the settings declare quantized activations for any quantized layer
 
     def place(self, key: str) -> tuple[str, str] | None:
         """If a tensor of this name can belong to a quantized weight: that weight's name as a float, and the part."""

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from dqgemm.cli.options import add_model_options, config_from, parse_device, parse_positive, require_transformers
+from dqgemm.cli.options import (
+    add_input_bits,
+    add_model_options,
+    config_from,
+    parse_device,
+    parse_positive,
+    require_transformers,
+)
 from dqgemm.convert.model_classes import packed_parameter_count
 from dqgemm.decoder import Decoder
 from dqgemm.decoder.settings import checked_settings
@@ -21,6 +28,7 @@ def add_parser(subparsers: Any) -> None:
     add("model", metavar="MODEL", help="a Hugging Face model's name or folder: float, quantized or prepacked")
     add("prompt", metavar="PROMPT", help="a chat model's question, or the text to continue")
     add_model_options(add)
+    add_input_bits(add)
     add("--device", type=parse_device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add(
         "--max-new-tokens",
@@ -65,7 +73,7 @@ def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
     from dqgemm.integrations.transformers.pretrained import load_model
     from dqgemm.integrations.transformers.source import Source
 
-    config = config_from(args)
+    config = config_from(args, args.input_bits)
     try:
         source = Source(args.model, args.trust_remote_code, args.allow_pickle, revision=args.revision)
         tokenizer = source.tokenizer()

@@ -49,11 +49,12 @@ def add_layer_options(add: Callable[..., Any]) -> None:
     add("--embedding-bits", type=int, choices=(4, 8), help="also quantize the token embeddings and the output layer")
 
 
-def config_from(args: argparse.Namespace) -> Any:
+def config_from(args: argparse.Namespace, input_bits: int | None = None) -> Any:
     """The `DqgemmConfig` that the options of `add_model_options` ask for."""
     from dqgemm.integrations.quantizer import requested_config
 
-    return requested_config(args.bits, args.group_size, args.symmetric, args.weight_type, *layer_choices(args))
+    scheme = args.bits, args.group_size, args.symmetric, args.weight_type
+    return requested_config(*scheme, *layer_choices(args), input_bits=input_bits)
 
 
 def layer_choices(args: argparse.Namespace) -> tuple[Any, ...]:
@@ -70,6 +71,15 @@ def parse_layer_bits(text: str) -> list[tuple[str, int]]:
     if not pairs or not all(pattern and bits in ("4", "8") for pattern, _, bits in pairs):
         raise argparse.ArgumentTypeError(f"must be a pattern and 4 or 8 bits, such as down_proj=8, not {text!r}")
     return [(pattern, int(bits)) for pattern, _, bits in pairs]
+
+
+def add_input_bits(add: Callable[..., Any]) -> None:
+    add(
+        "--input-bits",
+        type=int,
+        choices=(8, 16),
+        help="8 lets a GPU round activations where that is faster (default: 16, or what the model declares)",
+    )
 
 
 def parse_device(text: str) -> torch.device:

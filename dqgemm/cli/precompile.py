@@ -15,6 +15,7 @@ from dqgemm.attention.cuda import variants as attention_variants
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
 from dqgemm.attention.padding import HEAD_STEP
 from dqgemm.cli.options import (
+    add_input_bits,
     add_layer_options,
     layer_choices,
     parse_any_group_size,
@@ -49,6 +50,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--group-size", nargs="+", type=parse_any_group_size, help="-1 is per channel (default: 128)")
     add("--symmetric", nargs="?", choices=SYMMETRIES, const="yes", help="default: no, with zero points")
     add_layer_options(add)
+    add_input_bits(add)
     add("--head-size", nargs="+", type=parse_head_size, help="also attention and Decoder, for these heads")
     add("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="of its keys and values (default: 16)")
     add("--revision", help="a Hub model's branch, tag or commit")
@@ -83,8 +85,9 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
     # GPTQ and AWQ checkpoints have float16 scales, whatever dtype they run in.
     scale_dtypes = [SCALE_DTYPES[name] for name in dict.fromkeys(arguments.scale_dtype or [*names, "float16"])]
     schemes = arguments.bits or [4], arguments.group_size or [128], SYMMETRIES[arguments.symmetric or "no"]
+    weight_types, input_bits = arguments.weight_type or ["int"], arguments.input_bits or 16
     for arch in archs:
-        kernels = variants.kernels(arch, dtypes, *schemes, scale_dtypes, arguments.weight_type or ["int"])
+        kernels = variants.kernels(arch, dtypes, *schemes, scale_dtypes, weight_types, input_bits)
         kernels += experts_kernels.kernels(dtypes)
         if arguments.head_size:
             kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
@@ -121,7 +124,8 @@ def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:
     from dqgemm.integrations.transformers.stand_in import stand_in
 
     bits, group_size, symmetric, weight_type = (values and values[0] for values in scheme)
-    config = requested_config(bits, group_size, symmetric, weight_type, *layer_choices(arguments))
+    choices = layer_choices(arguments)
+    config = requested_config(bits, group_size, symmetric, weight_type, *choices, input_bits=arguments.input_bits)
     source = Source(arguments.model, arguments.trust_remote_code, arguments.allow_pickle, revision=arguments.revision)
     on_gpu = source.dtype if source.dtype in DTYPES.values() else torch.bfloat16  # as from_pretrained chooses
     for dtype in [DTYPES[name] for name in arguments.dtype or ()] or [on_gpu]:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from dqgemm.cli.options import require_transformers
+from dqgemm.cli.options import add_input_bits, require_transformers
 from dqgemm.cli.rewrite import add_rewrite_parser, source_and_config
 
 WORST_LAYERS = 5
@@ -11,14 +11,16 @@ WORST_LAYERS = 5
 
 def add_parser(subparsers: Any) -> None:
     summary = "write a float or quantized model in dqgemm's format; needs no GPU"
-    add_rewrite_parser(subparsers, "prepack", summary).set_defaults(run=run)
+    parser = add_rewrite_parser(subparsers, "prepack", summary)
+    add_input_bits(parser.add_argument)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     require_transformers("prepack")
     from dqgemm.integrations.transformers.prepack import prepack_checkpoint
 
-    source, config = source_and_config(args)
+    source, config = source_and_config(args, args.input_bits)
     before, after, layers, errors = prepack_checkpoint(
         source, args.out, config, args.calibration, args.device, args.force
     )

@@ -18,11 +18,11 @@ def add_rewrite_parser(subparsers: Any, command: str, summary: str) -> Any:
     return parser
 
 
-def source_and_config(args: argparse.Namespace) -> tuple[Any, Any]:
+def source_and_config(args: argparse.Namespace, input_bits: int | None = None) -> tuple[Any, Any]:
     """The `Source` comes last, so that nothing is downloaded before a refusal."""
     from dqgemm.checkpoints.writer import check_destination
     from dqgemm.integrations.transformers.source import Source
 
-    config = config_from(args)
+    config = config_from(args, input_bits)
     check_destination(args.out, Path(args.source), args.force)
     return Source(args.source, args.trust_remote_code, args.allow_pickle, revision=args.revision), config

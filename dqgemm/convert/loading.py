@@ -85,6 +85,8 @@ class _Restorer:
                 if table is not None and not isinstance(table, QuantEmbedding):
                     raise ValueError(f"it is tied to {layer['table']}, which is no quantized embedding")
                 put_in(holder, place, layer["kind"], layer["outline"], table)
+                if isinstance(restored := holder.get_submodule(place), PackedModule):
+                    restored.input_bits = layer.get("input_bits", 16)
             holder.set_submodule(place, holder.get_submodule(first))
         update_ties(holder)
 

@@ -23,8 +23,10 @@ from dqgemm.convert.selection import (
     float_weights,
 )
 from dqgemm.convert.tables import check_embedding_bits, find_tables, quantize_table
+from dqgemm.gemm.checks import check_input_bits
 from dqgemm.nn.experts import QuantExperts
 from dqgemm.nn.linear import QuantLinear, linear_class
+from dqgemm.nn.packed_module import PackedModule
 from dqgemm.quant import PackedWeight, to_device
 from dqgemm.quant.formats import resolve_scheme
 from dqgemm.quant.layout import SCALE_DTYPES
@@ -39,6 +41,7 @@ def quantize_model(
     *,
     symmetric: bool = False,
     weight_type: str = "int",
+    input_bits: int = 16,
     skip: Skip | None = None,
     layer_bits: LayerBits | None = None,
     embedding_bits: int | None = None,
@@ -52,6 +55,7 @@ def quantize_model(
 
     Args:
         weight_type: "int", "fp8", "mxfp4" or "nvfp4". The float types have their own bits, and FP4 its own groups.
+        input_bits: 8 allows a GPU to round the new layers' activations to 8 bits, where that is faster.
         skip: layers to leave in float, instead of the default: the output layers and the experts' routers. Either
             patterns, each of which must match whole parts of some module's dotted name ("lm_head", "layers.0",
             "*_proj"), or a function of (name, layer).
@@ -72,6 +76,7 @@ def quantize_model(
             "a lone layer cannot be replaced in place: use QuantLinear.from_float or QuantExperts.from_float"
         )
     bits, group_size = resolve_scheme(bits, group_size, weight_type)
+    check_input_bits(input_bits)
     scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "weight_type": weight_type}
     if device is not None and calibration is None:
         raise ValueError("device says where to calibrate, so it needs calibration")
@@ -94,6 +99,7 @@ def quantize_model(
     target = f"int{bits}" if weight_type == "int" else weight_type
     for names in progress_bar(layers, desc=f"Quantizing to {target}", unit="layer", show=progress):
         layer = _converted(model.get_submodule(names[0]), calibrated.pop(names[0], None), schemes[names[0]])
+        layer.input_bits = input_bits
         for name in names:
             if isinstance(layer, QuantExperts):
                 replace_experts(model, name, layer)
@@ -101,14 +107,16 @@ def quantize_model(
                 model.set_submodule(name, layer)
     for table in tables:
         quantize_table(model, table, embedding_bits)
+        for name in table:
+            model.get_submodule(name).input_bits = input_bits  # type: ignore[assignment]
     accept_packed_routers(model)
     report_float_share(model, reasons)
-    choices = {"layer_bits": layer_bits, "embedding_bits": embedding_bits}
+    choices = {"layer_bits": layer_bits, "embedding_bits": embedding_bits, "input_bits": input_bits}
     mark_as_quantized(model, scheme | {name: choice for name, choice in choices.items() if choice})
     return model
 
 
-def _converted(source: Any, matrices: list[PackedWeight] | None, scheme: dict[str, Any]) -> nn.Module:
+def _converted(source: Any, matrices: list[PackedWeight] | None, scheme: dict[str, Any]) -> PackedModule:
     if form := experts_form(source):
         return quantized_experts(source, form, scheme, matrices)
     if matrices is None:

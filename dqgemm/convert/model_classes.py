@@ -1,5 +1,6 @@
 """Teaching other libraries' model classes about packed weights. Models that have none behave as before."""
 
+from copy import copy
 from functools import wraps
 from inspect import signature
 from typing import Any
@@ -35,6 +36,15 @@ def mark_as_quantized(model: nn.Module, scheme: dict[str, Any]) -> None:
         config.quantization_config = {"quant_method": METHOD, "format_version": FORMAT_VERSION, **scheme}
 
 
+def _record_input_bits(model: Any, input_bits: int) -> None:
+    """The settings are replaced by a copy, because other models may have been loaded with the same object."""
+    settings = copy(getattr(getattr(model, "config", None), "quantization_config", None))
+    fields = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
+    if fields.get("quant_method") == METHOD:
+        fields["input_bits"] = input_bits
+        model.config.quantization_config = settings
+
+
 def extend_model_class(model_class: Any) -> None:
     """For the base class of transformers' or diffusers' models."""
     count, save = model_class.num_parameters, model_class.save_pretrained
@@ -56,6 +66,8 @@ def extend_model_class(model_class: Any) -> None:
         layers = [layer for layer in model.modules() if isinstance(layer, PackedModule)]
         layer = layers[len(layers) // 2]  # the first and the last may be tables, with bits of their own
         mark_as_quantized(model, {name: getattr(layer, name) for name in ("bits", "group_size", "weight_type")})
+        multiplying = [layer for layer in layers if not isinstance(layer, QuantEmbedding)]
+        _record_input_bits(model, max((layer.input_bits for layer in multiplying), default=16))
         if kwargs.get("state_dict") is not None:
             kwargs["state_dict"] = with_markers(kwargs["state_dict"])
         with _adding_markers(model):

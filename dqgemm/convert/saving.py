@@ -32,6 +32,8 @@ def save(module: nn.Module, file: str | os.PathLike[str]) -> None:
             dtype = str(part._weight_dtype).removeprefix("torch.") if isinstance(part, PackedModule) else None
             first = first_names.setdefault(part, prefix)
             manifest["layers"][prefix] = {"kind": kind, "outline": outline(part), "dtype": dtype, "first": first}
+            if getattr(part, "input_bits", 16) == 8:
+                manifest["layers"][prefix]["input_bits"] = 8
             if isinstance(part, Tied):
                 manifest["layers"][prefix]["table"] = _name_of_table(module, prefix, part)
         held = [(name, tensor, is_state) for name, tensor, is_state in own_tensors(part) if tensor is not None]

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
 
     lengths: Tensor  # int32: the tokens that each has in the cache already
     pages: Tensor  # int32 [requests, pages of each]
+    input_bits: int = 16  # 8 lets the layers that allow it round their inputs
 
 
 class Attention:
@@ -44,13 +45,13 @@ class Attention:
         self.window = ((family.window(module) or 0) - 1, 0)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
-        qkv = self.qkv(x)
+        qkv = self.qkv(x, input_bits=batch.input_bits)
         if self.qk_norm:
             queries_and_keys = qkv[:, : self.qk_norm.gain.numel()]
             self.qk_norm(queries_and_keys, out=queries_and_keys)
         is_cpu_step = not (qkv.is_cuda or self.kv_bits) and len(batch.lengths) == len(qkv)
         attended = self._step_on_cpu(qkv, batch) if is_cpu_step else self._attend(qkv, batch)
-        return self.output(attended, residual, residual)
+        return self.output(attended, residual, residual, input_bits=batch.input_bits)
 
     def _attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         q, k, v = qkv.view(len(batch.lengths), -1, sum(self.heads), self.cache[0].shape[-1]).split(self.heads, 2)

@@ -25,8 +25,9 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 class Decoder:
     """Generates text from a causal language model, whose weights it shares.
 
-    It holds one batch at a time. After moving the model or changing its weights, make a new Decoder. On a GPU,
-    building one compiles every kernel that it can need, unless DQGEMM_COMPILE_AHEAD is 0.
+    It holds one batch at a time. After moving the model or changing its layers, make a new Decoder. On a GPU,
+    building one compiles every kernel that it can need, unless DQGEMM_COMPILE_AHEAD is 0. Prompts follow each layer's
+    `input_bits`, and steps always keep 16 bits.
 
     Args:
         max_batch, max_length: the most requests, and the most tokens in each. The KV cache has room for them.

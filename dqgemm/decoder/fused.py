@@ -40,7 +40,7 @@ class FusedRunner:
             ends = (lengths[rows] - start).clamp(max=width) - 1 + width * torch.arange(len(rows), device="cpu")
             rows, ends = (indices.to(self.device, non_blocking=True) for indices in (rows, ends))
             embedded = network.embed(ids[rows, start : start + width].flatten())
-            batch = Batch(self.lengths.new_full(rows.shape, start), self.pages[rows])
+            batch = Batch(self.lengths.new_full(rows.shape, start), self.pages[rows], input_bits=8)
             last[rows] = network.hidden_states(embedded, batch)[ends]
             start += width
         network.head(last, out=self.logits[:requests])

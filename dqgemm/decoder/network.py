@@ -28,7 +28,7 @@ class Mlp:
         self.down = Projection(module.down_proj)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
-        return self.down(self.gate_up(x), residual, residual)
+        return self.down(self.gate_up(x, input_bits=batch.input_bits), residual, residual, input_bits=batch.input_bits)
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         yield from self.gate_up.kernels(dtype, device)
@@ -43,7 +43,8 @@ class RoutedMlp:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
         """The experts' kernels cannot add to a residual."""
-        return run_experts(x, self.experts, *self.router(x))
+        experts = self.experts._replace(input_bits=max(batch.input_bits, self.experts.input_bits))
+        return run_experts(x, experts, *self.router(x))
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         yield from (score_kernel(dtype), CHOOSE_EXPERTS)

@@ -1,6 +1,8 @@
 """Layers that read the same input, run as one GEMM on the layers' own memory."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,9 +16,15 @@ from dqgemm.quant import PackedWeight
 from dqgemm.quant.shards import can_stack_panels, stack_panels
 from dqgemm.runtime import Device, Kernel, wants_multistage
 
-Part = tuple[PackedWeight, Tensor | None]  # with its bias
-
 _adjoined: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()  # by where their parts lie
+
+
+class Part(NamedTuple):
+    """The operands of one GEMM."""
+
+    packed: PackedWeight
+    bias: Tensor | None
+    input_bits: int
 
 
 class Projection:
@@ -30,33 +38,38 @@ class Projection:
         self.width = output_width(sum(layer.out_features for layer in layers), activation)
         self.parts = [_merge(layers)] if _can_merge(layers) else [_merge([layer]) for layer in layers]
 
-    def __call__(self, x: Tensor, out: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
-        """Only a single GEMM takes a residual, which may be `out`."""
+    def __call__(
+        self, x: Tensor, out: Tensor | None = None, residual: Tensor | None = None, *, input_bits: int = 16
+    ) -> Tensor:
+        """Only a single GEMM takes a residual, which may be `out`. x is rounded only if `input_bits` allows it too."""
         out = x.new_empty(len(x), self.width) if out is None else out
+        multiply = partial(_multiply, x, input_bits)
         if len(self.parts) == 1:
-            return self._multiply(x, self.parts[0], self.activation, residual, out)
+            return multiply(self.parts[0], self.activation, residual, out)
         if self.activation:
-            gate = self._multiply(x, self.parts[0], ACTIVATIONS[self.activation].function, None, out)
-            return gate.mul_(self._multiply(x, self.parts[1], None, None, torch.empty_like(out)))
-        widths = [packed.format.out_features for packed, _ in self.parts]
+            gate = multiply(self.parts[0], ACTIVATIONS[self.activation].function, None, out)
+            return gate.mul_(multiply(self.parts[1], None, None, torch.empty_like(out)))
+        widths = [part.packed.format.out_features for part in self.parts]
         for part, columns in zip(self.parts, out.split(widths, 1), strict=True):
-            self._multiply(x, part, None, None, columns)
+            multiply(part, None, None, columns)
         return out
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         activation = self.activation
         if activation and len(self.parts) > 1:
             activation = ACTIVATIONS[activation].function
-        for packed, _ in self.parts:
-            yield from layer_kernels(packed.format, dtype, device, (activation,), wants_multistage())
+        for packed, _, input_bits in self.parts:
+            yield from layer_kernels(packed.format, dtype, device, (activation,), wants_multistage(), input_bits)
             activation = None
 
-    def _multiply(self, x: Tensor, part: Part, activation: str | None, residual: Tensor | None, out: Tensor) -> Tensor:
-        if x.is_cuda:
-            cuda.run(x, *part, activation, residual, out, batch_invariant=False, spread=True)
-        else:
-            cpu.run(x, *part, activation, residual, out)
-        return out
+
+def _multiply(
+    x: Tensor, input_bits: int, part: Part, activation: str | None, residual: Tensor | None, out: Tensor
+) -> Tensor:
+    run = partial(cuda.run, spread=True) if x.is_cuda else cpu.run
+    input_bits = max(input_bits, part.input_bits)
+    run(x, part.packed, part.bias, activation, residual, out, batch_invariant=False, input_bits=input_bits)
+    return out
 
 
 def _can_merge(layers: Sequence[QuantLinear]) -> bool:
@@ -68,7 +81,7 @@ def _merge(layers: Sequence[QuantLinear]) -> Part:
     """One weight and bias on the layers' own memory, which they keep alive for a graph even if the layers move."""
     merged = stack_panels([layer.packed for layer in layers], _adjoin)
     biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
-    return merged, _adjoin(biases) if biases else None
+    return Part(merged, _adjoin(biases) if biases else None, max(layer.input_bits for layer in layers))
 
 
 def _adjoin(tensors: Sequence[Tensor]) -> Tensor:

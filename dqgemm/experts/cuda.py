@@ -18,6 +18,14 @@ from dqgemm.gemm.cuda.arguments import ChoiceFormat
 from dqgemm.gemm.cuda.backend import as_rows, weight_pointers
 from dqgemm.gemm.cuda.plan import candidates, plan_experts
 from dqgemm.gemm.cuda.problem import Gemm, Operands
+from dqgemm.gemm.cuda.rounding import (
+    bind_rounding,
+    rounded_bytes,
+    rounded_if_faster,
+    rounded_type,
+    rounding_kernel,
+    scales_per_token,
+)
 from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
 from dqgemm.gemm.cuda.variants import dequantize_kernel
 from dqgemm.quant import WeightFormat
@@ -52,12 +60,15 @@ class MixtureFormat(NamedTuple):
     gate: Gate
     bias_dtypes: tuple[torch.dtype, ...]
     weights_on_input: bool
+    input_bits: int
 
     @classmethod
     def of(cls, mixture: Mixture) -> "MixtureFormat":
-        gate_up, down, activation, gate, *_, weights_on_input = mixture
+        gate_up, down, activation, gate, *_, weights_on_input, input_bits = mixture
         dtypes = tuple(torch.float32 if bias is None else bias.dtype for bias in mixture.biases)
-        return cls(gate_up.format, down.format, mixture.num_experts, activation, gate, dtypes, weights_on_input)
+        return cls(
+            gate_up.format, down.format, mixture.num_experts, activation, gate, dtypes, weights_on_input, input_bits
+        )
 
     def gemms(self, dtype: torch.dtype, pairs: int) -> tuple[Gemm, Gemm]:
         """For so many pairs of a token and one of its experts."""
@@ -70,11 +81,13 @@ class MixtureFormat(NamedTuple):
 
 
 class Prepared(NamedTuple):
+    round_x: Launcher | None
     dispatch: Launcher | None
     gate_up: Launcher
+    round_hidden: Launcher | None
     down: Launcher
     combine: Launcher
-    offsets: list[int]  # in the scratch buffer: of sorted x, hidden activations, results, places, routes, and its end
+    offsets: list[int]  # of the parts of the scratch buffer, and of its end
 
 
 def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -89,12 +102,18 @@ def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor)
     scratch, out = x.new_empty(steps.offsets[-1], dtype=torch.uint8), x.new_empty(x.shape)
     stream, start, weights = current_stream(index), scratch.data_ptr(), top_k_weights.data_ptr()
     input_weights, output_weights = (weights, 0) if mixture.weights_on_input else (0, weights)
-    sorted_x, hidden, results, places, routes, _ = (start + offset for offset in steps.offsets)
+    rounded_x, sorted_x, hidden, rounded_hidden, results, places, routes, _ = (start + at for at in steps.offsets)
+    if steps.round_x:
+        steps.round_x(stream, x_pointer, 0, rounded_x)
+        x_pointer = rounded_x
     if steps.dispatch:
         steps.dispatch(stream, x_pointer, choices, input_weights, sorted_x, places, routes)
     else:
         sorted_x, places, routes = x_pointer, 0, choices
     steps.gate_up(stream, sorted_x, *first, first_bias, 0, hidden, routes, 0)
+    if steps.round_hidden:
+        steps.round_hidden(stream, hidden, 0, rounded_hidden)
+        hidden = rounded_hidden
     steps.down(stream, hidden, *second, second_bias, 0, results, routes, 0)
     steps.combine(stream, results, places, choices, output_weights, out.data_ptr())
     return out
@@ -115,12 +134,22 @@ def prepare(
     pairs, width, device = tokens * top_k, mixture.gate_up.in_features, device_facts(index)
     if compiles_ahead():
         compile_ahead(_format_kernels(mixture, dtype, device, wants_multistage()), device.arch)
-    first, second = mixture.gemms(dtype, pairs)
-    rounded = ceil_div(tokens, 8) * 8 * top_k if tokens > 8 else pairs  # fewer plans to make
-    first_plan, second_plan = plan_experts(*mixture.gemms(dtype, rounded), device, wants_multistage())
+    gemms = mixture.gemms(dtype, ceil_div(tokens, 8) * 8 * top_k if tokens > 8 else pairs)  # fewer plans to make
+    first, second = rounded_if_faster(gemms, device, wants_multistage()) if mixture.input_bits == 8 else gemms
+    first_plan, second_plan = plan_experts(first, second, device, wants_multistage())
+    first, second, unsorted = first._replace(tokens=pairs), second._replace(tokens=pairs), first._replace(tokens=tokens)
     x_width, hidden_width, routes = mixture.gate_up.stored_columns, first.width, first_plan.tile.token_tiles(first)
+    rounds = first.rounded_to is not None
 
-    sizes = (pairs * x_width * 2, pairs * hidden_width * 2, pairs * second.width * 4, pairs * 4, routes * ROUTE_BYTES)
+    sizes = (
+        rounded_bytes(unsorted) if rounds else 0,
+        rounded_bytes(first) if rounds else pairs * x_width * 2,
+        pairs * hidden_width * 2,
+        rounded_bytes(second) if rounds else 0,
+        pairs * second.width * 4,
+        pairs * 4,
+        routes * ROUTE_BYTES,
+    )
     offsets = list(itertools.accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
     choice_format = ChoiceFormat(experts=mixture.experts, bytes=index_dtype.itemsize)
     first_bias, second_bias = mixture.bias_dtypes
@@ -134,9 +163,10 @@ def prepare(
         bias_width=mixture.down.in_features,
         gate=mixture.gate,
     )
+    hidden_columns = mixture.down.stored_columns if rounds else hidden_width
     into_results = Operands(
-        hidden_width,
-        hidden_width,
+        hidden_columns,
+        hidden_columns,
         0,
         second.width,
         second_bias,
@@ -145,23 +175,24 @@ def prepare(
         has_routes_early=True,
         bias_width=width,
     )
-    can_read_x_in_place = x_is_aligned and width % 8 == 0 and not mixture.weights_on_input
+    can_read_x_in_place = x_is_aligned and width % 8 == 0 and not mixture.weights_on_input and not rounds
     if tokens == 1 and routes == pairs and can_read_x_in_place:
         dispatch = None
         into_hidden = into_hidden._replace(x_columns=width, x_stride=0, choice_bytes=index_dtype.itemsize)
         into_results = into_results._replace(choice_bytes=index_dtype.itemsize)
     else:
-        sorting = Dispatch(
-            x_stride=x_stride,
+        sorting = Dispatch(  # it counts 16-bit elements, so two 8-bit codes are one
+            x_stride=x_width // 2 if rounds else x_stride,
             format=choice_format,
-            in_features=width,
-            out_vectors=x_width // 8,
+            in_features=x_width // 2 if rounds else width,
+            out_vectors=x_width // (16 if rounds else 8),
             pairs=pairs,
             top_k=top_k,
             tile_tokens=first_plan.tile.tokens,
             max_routes=routes,
             x_type=FLOAT_TYPES[dtype],
             weight_type=FLOAT_TYPES[weight_dtype],
+            token_scales=scales_per_token(first) if rounds else 0,
         )
         runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
         dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * mixture.experts)
@@ -170,8 +201,10 @@ def prepare(
     )
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
+        bind_rounding(unsorted, x_stride, index) if rounds else None,
         dispatch,
         first_plan.bind(first, into_hidden, index),
+        bind_rounding(second, hidden_width, index) if rounds else None,
         second_plan.bind(second, into_results, index),
         bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
         offsets,
@@ -187,9 +220,15 @@ def experts_kernels(mixture: Mixture, dtype: torch.dtype, device: Device, multis
 def _format_kernels(format: MixtureFormat, dtype: torch.dtype, device: Device, multistage: bool) -> list[Kernel]:
     planned: list[tuple[Gemm, GemmPlan]] = []
     for tokens_each in LIKELY_TOKENS_EACH:
-        gemms = format.gemms(dtype, math.ceil(tokens_each * format.experts))
-        planned += zip(gemms, plan_experts(*gemms, device, multistage), strict=True)
-    planned += [(gemm, plan) for gemm in format.gemms(dtype, 1) for plan in candidates(gemm, device, multistage)]
-    forward = [DISPATCH, combine_kernel(dtype), *(plan.kernel(gemm) for gemm, plan in planned)]
+        likely = format.gemms(dtype, math.ceil(tokens_each * format.experts))
+        planned += zip(likely, plan_experts(*likely, device, multistage), strict=True)
+    gemms = format.gemms(dtype, 1)
+    if format.input_bits == 8:
+        rounded = [gemm._replace(rounded_to=rounded_type(gemm.format.codec, device, multistage)) for gemm in gemms]
+    else:
+        rounded = []
+    planned += [(gemm, plan) for gemm in (*gemms, *rounded) for plan in candidates(gemm, device, multistage)]
+    multiplying = [plan.kernel(gemm) for gemm, plan in planned]
+    rounding = [rounding_kernel(dtype, gemm.rounded_to) for gemm in rounded if gemm.rounded_to]
     backward = [dequantize_kernel(stack.codec, dtype) for stack in (format.gate_up, format.down)]
-    return list(dict.fromkeys(forward + backward))
+    return list(dict.fromkeys([DISPATCH, combine_kernel(dtype), *multiplying, *rounding, *backward]))

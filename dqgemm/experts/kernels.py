@@ -20,6 +20,7 @@ class Dispatch(Struct, pointers=("x", "choices", "weights", "sorted_x", "places"
     max_routes: int
     x_type: int
     weight_type: int
+    token_scales: int
 
 
 class Combine(Struct, pointers=("results", "places", "choices", "weights", "out")):

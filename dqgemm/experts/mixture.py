@@ -22,6 +22,7 @@ class Mixture(NamedTuple):
     gate_up_bias: Tensor | None = None  # [E, 2I] with the gate's first, or [E, I] without a gate
     down_bias: Tensor | None = None  # [E, H]
     weights_on_input: bool = False  # routing weights multiply each expert's input, and not its output
+    input_bits: int = 16
 
     @property
     def hidden_size(self) -> int:

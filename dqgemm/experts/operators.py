@@ -56,7 +56,7 @@ def _run(x: Tensor, mixture: Mixture, index: Tensor, weights: Tensor) -> Tensor:
 _ARGUMENTS = (
     "Tensor x, Tensor index, Tensor weights, int[] gate_up_format, Tensor[] gate_up, int[] down_format, Tensor[] down,"
     " str activation, float[]? gate=None, Tensor? gate_up_bias=None, Tensor? down_bias=None,"
-    " bool weights_on_input=False"
+    " bool weights_on_input=False, int input_bits=16"
 )
 
 
@@ -105,7 +105,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, index, weights = ctx.saved_tensors
-    _, gate_up, _, down, _, _, *biases, _ = ctx.rest
+    _, gate_up, _, down, _, _, *biases, _, _ = ctx.rest
     with without_autocast(grad):
         wide = _backward_op(grad, x, index, weights, *ctx.rest)
     grad_x, grad_weights, *grad_biases = (
@@ -113,7 +113,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         for gradient, tensor in zip(wide, (x, weights, *biases), strict=True)
     )
     packed = None, [None] * len(gate_up), None, [None] * len(down)
-    grads = grad_x, None, grad_weights, *packed, None, None, *grad_biases, None
+    grads = grad_x, None, grad_weights, *packed, None, None, *grad_biases, None, None
     return grads[: len(ctx.needs_input_grad)]  # the dispatcher drops trailing arguments that have their defaults
 
 

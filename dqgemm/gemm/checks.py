@@ -9,6 +9,12 @@ from dqgemm.gemm.activations import ACTIVATIONS, PLAIN_GATE, Gate, output_width
 from dqgemm.quant.layout import FLOAT_DTYPES, HALF_DTYPES
 
 
+def check_input_bits(input_bits: int) -> int:
+    if not isinstance(input_bits, int) or input_bits not in (8, 16):
+        raise ValueError(f"input_bits must be 8 or 16, not {input_bits!r}")
+    return input_bits
+
+
 def check_input(x: Tensor, in_features: int, device: torch.device) -> list[int]:
     """Check x against the weight that will multiply it, and return its shape."""
     if not isinstance(x, Tensor):

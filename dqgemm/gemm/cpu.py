@@ -37,8 +37,9 @@ def run(
     residual: Tensor | None,
     out: Tensor,
     batch_invariant: bool = False,
+    input_bits: int = 16,
 ) -> None:
-    """out = activation(x W^T + bias) + residual. It is always batch-invariant, and out's dtype may differ from x's."""
+    """out = activation(x W^T + bias) + residual. It is batch-invariant, never rounds x, and takes any dtype of out."""
     check_packed(packed)
     in_features = packed.format.in_features
     if x.dim() != 2 and not x.is_contiguous():

@@ -6,7 +6,7 @@ from torch.autograd.graph import increment_version
 
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.autocast import autocast
-from dqgemm.gemm.checks import check_activation, check_bias, check_input, check_like_result
+from dqgemm.gemm.checks import check_activation, check_bias, check_input, check_input_bits, check_like_result
 from dqgemm.gemm.operators import call_linear
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.header import flatten_weight
@@ -22,6 +22,7 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    input_bits: int = 16,
 ) -> Tensor:
     """activation(x @ W.T + bias) + residual, accumulated in float32 and rounded once to x's dtype.
 
@@ -34,9 +35,12 @@ def linear(
         residual: of the result's shape and dtype.
         out: receives the result. It may share memory with x or residual, and cannot be used with autograd.
         batch_invariant: make each row's bits independent of the rest of the batch.
+        input_bits: 8 allows a GPU to round x to 8 bits, which it does only where that is faster.
     """
     if not isinstance(packed, PackedWeight):
         raise TypeError(f"packed must come from dqgemm.prepack, but is a {type(packed).__name__}")
+    if input_bits != 16:
+        check_input_bits(input_bits)
     if _is_any_autocast_enabled() and out is None:
         x, residual = autocast(x), None if residual is None else autocast(residual)
 
@@ -60,14 +64,14 @@ def linear(
             raise RuntimeError("out= does not support autograd, but an argument requires grad: use torch.no_grad()")
 
     if needs_grad or needs_operator(x, bias, residual, out):
-        result = call_linear(x, *flatten_weight(packed), bias, activation, residual, batch_invariant)
+        result = call_linear(x, *flatten_weight(packed), bias, activation, residual, batch_invariant, input_bits)
         return result if out is None else out.copy_(result)
 
     if residual is not None and not _has_dense_rows(residual):
         residual = residual.contiguous()
     result = out if out is not None and _is_writable(out, x, bias, residual) else x.new_empty(*shape)
     if 0 not in shape:
-        (cuda if x.is_cuda else cpu).run(x, packed, bias, activation, residual, result, batch_invariant)
+        (cuda if x.is_cuda else cpu).run(x, packed, bias, activation, residual, result, batch_invariant, input_bits)
     if out is None:
         return result
     if result is not out:

@@ -43,13 +43,14 @@ def _linear(
     activation: str | None,
     residual: Tensor | None,
     batch_invariant: bool,
+    input_bits: int = 16,
 ) -> Tensor:
     out = _empty_result(x, format, weight, bias, activation, residual, batch_invariant)
     if out.numel():
         # A compiler may have changed the strides since the call was traced.
         bias, residual = (None if tensor is None else tensor.contiguous() for tensor in (bias, residual))
         backend = cuda if x.is_cuda else cpu
-        backend.run(x, unflatten_weight(format, weight), bias, activation, residual, out, batch_invariant)
+        backend.run(x, unflatten_weight(format, weight), bias, activation, residual, out, batch_invariant, input_bits)
     return out
 
 
@@ -61,12 +62,13 @@ def _empty_result(
     activation: str | None,
     residual: Tensor | None,
     batch_invariant: bool,
+    input_bits: int = 16,
 ) -> Tensor:
     return x.new_empty((*x.shape[:-1], output_width(decode_format(format).out_features, activation)))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.format, weight, bias, ctx.activation, _, ctx.batch_invariant = inputs
+    x, ctx.format, weight, bias, ctx.activation, _, *ctx.options = inputs
     # Autograd refuses to save a layer that was made under inference_mode, so such tensors are only referred to.
     layer = (bias, *weight)
     ctx.unsaved = [tensor if tensor is not None and tensor.is_inference() else None for tensor in layer]
@@ -76,14 +78,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """Rounding x to 8 bits counts as the identity."""
     x, *saved = ctx.saved_tensors
     bias, *weight = (tensor if unsaved is None else unsaved for tensor, unsaved in zip(saved, ctx.unsaved, strict=True))
-    needs_x, _, _, needs_bias, _, needs_residual, _ = ctx.needs_input_grad
+    needs_x, _, _, needs_bias, _, needs_residual, *for_options = ctx.needs_input_grad
     dtype = compute_dtype(grad)
     grad_x = grad_bias = None
     grad_y = grad.to(dtype)
     if ctx.activation is not None and (needs_x or needs_bias):
-        y = call_linear(x.to(dtype), ctx.format, weight, bias, None, None, ctx.batch_invariant)
+        y = call_linear(x.to(dtype), ctx.format, weight, bias, None, None, *ctx.options)
         grad_y = activation_gradient(grad_y, y, ctx.activation)
     if needs_x:
         dense = (dequantize_op if needs_operator(grad) else _dequantize)(ctx.format, weight, dtype)
@@ -91,13 +94,21 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
             grad_x = (grad_y @ dense).to(grad.dtype)
     if needs_bias:
         grad_bias = grad_y.reshape(-1, grad_y.shape[-1]).sum(0, dtype=torch.float32).to(bias.dtype)
-    return grad_x, None, [None] * len(weight), grad_bias, None, grad if needs_residual else None, None
+    return (
+        grad_x,
+        None,
+        [None] * len(weight),
+        grad_bias,
+        None,
+        grad if needs_residual else None,
+        *(None for _ in for_options),
+    )
 
 
 def _batched(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
     """vmap's dimension is one more leading dimension."""
-    x, format, weight, bias, activation, residual, batch_invariant = inputs
-    x_dim, _, weight_dims, bias_dim, _, residual_dim, _ = dims
+    x, format, weight, bias, activation, residual, *options = inputs
+    x_dim, _, weight_dims, bias_dim, _, residual_dim, *_ = dims
     if any(dim is not None for dim in (*weight_dims, bias_dim)):
         raise NotImplementedError("dqgemm.linear can be mapped over x and residual, but not over weights or biases")
 
@@ -105,7 +116,7 @@ def _batched(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, in
         return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
     residual = None if residual is None else lead(residual, residual_dim)
-    return linear_op(lead(x, x_dim), format, weight, bias, activation, residual, batch_invariant), 0
+    return linear_op(lead(x, x_dim), format, weight, bias, activation, residual, *options), 0
 
 
 linear_op = torch.library.custom_op("dqgemm::linear", _linear, mutates_args=())
@@ -138,7 +149,7 @@ class TransformableLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
-        x, _, _, bias, _, residual, _ = inputs
+        x, _, _, bias, _, residual, *_ = inputs
         return linear_op(*inputs) if needs_operator(x, bias, residual) else _linear(*inputs)
 
 

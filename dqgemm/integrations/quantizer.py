@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import HfQuantizer, auto, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dqgemm.checkpoints import Checkpoint, Folder, blame
@@ -18,6 +18,7 @@ from dqgemm.checkpoints.native import NativeReader, check_version
 from dqgemm.convert.float_model import dequantize_model
 from dqgemm.convert.selection import LayerBits, checked_layer_bits
 from dqgemm.convert.tables import check_embedding_bits
+from dqgemm.gemm.checks import check_input_bits
 from dqgemm.integrations.transformers.plan import LoadingPlan
 from dqgemm.integrations.transformers.steps import Recipe, Step
 from dqgemm.quant.formats import resolve_scheme
@@ -27,16 +28,22 @@ from dqgemm.quant.header import FORMAT_VERSION, METHOD
 def register() -> None:
     register_quantization_config(METHOD)(DqgemmConfig)
     register_quantizer(METHOD)(DqgemmQuantizer)
+    # Only for the classes in this list does transformers let a caller's config amend that of a quantized folder.
+    auto.LOADING_ATTRIBUTES_CONFIG_TYPES = (*getattr(auto, "LOADING_ATTRIBUTES_CONFIG_TYPES", ()), DqgemmConfig)
 
 
 class DqgemmConfig(QuantizationConfigMixin):
-    """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`."""
+    """Quantizes a float checkpoint while transformers loads it. The options are those of `quantize_model`.
+
+    Only `input_bits` also applies to a folder that is quantized already. None keeps what the folder stores, or 16.
+    """
 
     given: dict[str, Any]  # set only by `requested_config`
     # For pickles that lack them.
     weight_type = "int"
     layer_bits: dict[str, int] | None = None
     embedding_bits: int | None = None
+    input_bits: int | None = None
 
     def __init__(
         self,
@@ -48,6 +55,7 @@ class DqgemmConfig(QuantizationConfigMixin):
         weight_type: str = "int",
         layer_bits: LayerBits | None = None,
         embedding_bits: int | None = None,
+        input_bits: int | None = None,
     ) -> None:
         bits, group_size = resolve_scheme(bits, group_size, weight_type)
         if callable(skip):
@@ -58,11 +66,14 @@ class DqgemmConfig(QuantizationConfigMixin):
         self.layer_bits = checked_layer_bits(layer_bits, group_size, weight_type) or None
         check_embedding_bits(embedding_bits)
         self.embedding_bits = embedding_bits
+        self.input_bits = None if input_bits is None else check_input_bits(input_bits)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         with blame("quantization_config"):
             check_version(config_dict.get("format_version", FORMAT_VERSION))
+            if (input_bits := config_dict.get("input_bits")) is not None:
+                check_input_bits(input_bits)
         known: dict[str, Any] = {key: value for key, value in config_dict.items() if key in vars(cls())}
         # Not through the constructor: another tool's weights may have groups that we would not choose ourselves.
         return super().from_dict({}, return_unused_kwargs, **(known | kwargs))
@@ -71,15 +82,18 @@ class DqgemmConfig(QuantizationConfigMixin):
         """What transformers saves in config.json."""
         return {key: value for key, value in super().to_dict().items() if key != "given"}
 
+    def get_loading_attributes(self) -> dict[str, Any]:
+        return {} if self.input_bits is None else {"input_bits": self.input_bits}
+
     def recipe(self) -> Recipe:
         options = self.bits, self.group_size, self.symmetric, self.skip, self.weight_type, self.layer_bits or {}
-        return Recipe(*options, self.embedding_bits, getattr(self, "given", {}))
+        return Recipe(*options, self.embedding_bits, getattr(self, "given", {}), self.input_bits)
 
     @classmethod
-    def as_stored(cls, steps: Iterable[Step]) -> "DqgemmConfig":
+    def as_stored(cls, plan: LoadingPlan) -> "DqgemmConfig":
         """For weights that came quantized: their commonest scheme. It only informs, as each layer has its header."""
-        config = cls()
-        for scheme, _ in Counter(step.scheme for step in steps if step.scheme).most_common(1):
+        config = cls(input_bits=plan.input_bits)
+        for scheme, _ in Counter(step.scheme for step in plan.steps if step.scheme).most_common(1):
             config.update(
                 bits=scheme.bits, group_size=scheme.group_size, symmetric=None, weight_type=scheme.weight_type
             )
@@ -94,12 +108,14 @@ def requested_config(
     skip: str | Iterable[str] | None = None,
     layer_bits: LayerBits | None = None,
     embedding_bits: int | None = None,
+    *,
+    input_bits: int | None = None,
 ) -> DqgemmConfig:
-    """None stands for an option that was not given. A quantized checkpoint must agree with the others."""
+    """None stands for an option that was not given. A quantized checkpoint must agree with those for weights."""
     options = {"weight_type": weight_type, "bits": bits, "group_size": group_size, "symmetric": symmetric}
     choices = {"skip": skip, "layer_bits": layer_bits, "embedding_bits": embedding_bits}
     given: dict[str, Any] = {name: value for name, value in (options | choices).items() if value is not None}
-    config = DqgemmConfig(**given)
+    config = DqgemmConfig(**given, input_bits=input_bits)
     config.given = given
     return config
 
@@ -139,7 +155,7 @@ class DqgemmQuantizer(HfQuantizer):
             self._model, self._checkpoint, weight_conversions, self.quantization_config.recipe(), self._new_head
         )
         if self._checkpoint.is_quantized:
-            self.quantization_config = DqgemmConfig.as_stored(plan.steps)
+            self.quantization_config = DqgemmConfig.as_stored(plan)
         self._loader = _Loader(self._model, plan.steps, self)
         return [self._loader]
 

@@ -72,6 +72,7 @@ class QuantExperts(PackedModule, RoutedExperts):
         gate: Gate = PLAIN_GATE,
         bias: bool = False,
         weights_on_input: bool = False,
+        input_bits: int = 16,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -84,6 +85,7 @@ class QuantExperts(PackedModule, RoutedExperts):
         dtype = self._weight_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
         self.activation, self.gate, self.weights_on_input = activation, gate, weights_on_input
+        self.input_bits = input_bits
         scheme = (*resolve_scheme(bits, group_size, weight_type), symmetric, dtype, device)
         first, second = stack_prefixes(activation)
         for prefix, bias_name, matrices, rows, columns in (
@@ -112,6 +114,7 @@ class QuantExperts(PackedModule, RoutedExperts):
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         weights_on_input: bool = False,
+        input_bits: int = 16,
     ) -> "QuantExperts":
         """Quantize gate_up [E, 2I, H], whose gate rows come first, and down [E, H, I].
 
@@ -130,7 +133,7 @@ class QuantExperts(PackedModule, RoutedExperts):
         if gate_up.is_meta:
             raise ValueError("the weights are on the meta device, so they have no values: load them first")
         layer = cls(*down.shape, activation=activation, gate=gate, weights_on_input=weights_on_input, device="meta")
-        layer._weight_dtype = down.dtype
+        layer._weight_dtype, layer.input_bits = down.dtype, input_bits
         for name, bias, weight in (("gate_up_bias", gate_up_bias, gate_up), ("down_bias", down_bias, down)):
             if bias is not None:
                 check_bias(bias, weight.shape[:2], weight.device)
@@ -163,7 +166,7 @@ class QuantExperts(PackedModule, RoutedExperts):
     def mixture(self) -> Mixture:
         """All that the kernels need of the layer. It shares the layer's tensors."""
         biases = self.gate_up_bias, self.down_bias
-        return Mixture(*self.packed, self.activation, self.gate, *biases, self.weights_on_input)
+        return Mixture(*self.packed, self.activation, self.gate, *biases, self.weights_on_input, self._input_bits)
 
     @property
     def dtype_and_device(self) -> tuple[torch.dtype, torch.device]:

@@ -37,12 +37,13 @@ class QuantLinear(PackedModule, nn.Linear):
         group_size: int = 128,
         symmetric: bool = False,
         weight_type: str = "int",
+        input_bits: int = 16,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         dtype = dtype or torch.get_default_dtype()
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features, self.input_bits = in_features, out_features, input_bits
         self._weight_dtype = dtype
         empty = empty_packed(
             out_features, in_features, bits, group_size, symmetric, dtype, device, weight_type=weight_type
@@ -53,13 +54,15 @@ class QuantLinear(PackedModule, nn.Linear):
 
     @classmethod
     def from_packed(
-        cls, packed: PackedWeight, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+        cls, packed: PackedWeight, bias: Tensor | None = None, *, dtype: torch.dtype | None = None, input_bits: int = 16
     ) -> "QuantLinear":
         """A layer that shares `packed`'s tensors. A bias that is a Parameter is shared too; another is copied."""
         check_packed(packed)
         format = packed.format
         dtype = dtype or (format.scale_dtype if bias is None else bias.dtype)
-        layer = cls(format.in_features, format.out_features, bias=False, device="meta", dtype=dtype)
+        layer = cls(
+            format.in_features, format.out_features, bias=False, input_bits=input_bits, device="meta", dtype=dtype
+        )
         layer._set_packed("", packed)
         if bias is not None:
             check_bias(bias, (format.out_features,), packed.words.device)
@@ -75,6 +78,7 @@ class QuantLinear(PackedModule, nn.Linear):
         symmetric: bool = False,
         *,
         weight_type: str = "int",
+        input_bits: int = 16,
     ) -> "QuantLinear":
         """Quantize an nn.Linear or a transformers Conv1D, which stays as it is. group_size=-1 is per channel."""
         weight = float_weight(linear)
@@ -84,7 +88,7 @@ class QuantLinear(PackedModule, nn.Linear):
         bias: Any = linear.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls.from_packed(packed, bias, dtype=weight.dtype).train(linear.training)
+        return cls.from_packed(packed, bias, dtype=weight.dtype, input_bits=input_bits).train(linear.training)
 
     @classmethod
     def from_quantized(
@@ -99,6 +103,7 @@ class QuantLinear(PackedModule, nn.Linear):
         bias: Tensor | None = None,
         weight_type: str = "int",
         global_scales: Tensor | None = None,
+        input_bits: int = 16,
     ) -> "QuantLinear":
         """A layer whose weight is (codes - zeros) * scales.
 
@@ -108,7 +113,7 @@ class QuantLinear(PackedModule, nn.Linear):
         weight = QuantizedWeight(
             codes, scales, zeros, bits, group_size, g_idx, weight_type=weight_type, global_scales=global_scales
         )
-        return cls.from_packed(prepack(weight), bias)
+        return cls.from_packed(prepack(weight), bias, input_bits=input_bits)
 
     @property
     def packed(self) -> PackedWeight:
@@ -133,7 +138,9 @@ class QuantLinear(PackedModule, nn.Linear):
             bias = self._parameters["bias"]  # Module.__getattr__ takes half a microsecond
         except KeyError:  # pruning and parametrizations put it elsewhere
             bias = self.bias
-        return linear(input, self._get_packed(""), bias, batch_invariant=self.batch_invariant)
+        return linear(
+            input, self._get_packed(""), bias, batch_invariant=self.batch_invariant, input_bits=self._input_bits
+        )
 
     def extra_repr(self) -> str:
         return (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from dqgemm.gemm.checks import check_input_bits
 from dqgemm.nn.markers import FLOAT_NAMES, is_marker
 from dqgemm.quant import PackedWeight, WeightFormat
 from dqgemm.quant.header import TENSORS, checked_weight, read_header, write_header
@@ -26,6 +27,7 @@ class PackedModule(nn.Module):
 
     _takes_act_order = True
     _weight_dtype = torch.bfloat16  # the dtype that a float layer's weight would have, after any casts of the module
+    _input_bits = 16
 
     def __init__(self) -> None:
         nn.Module.__init__(self)  # not nn.Linear's, which would allocate a float weight
@@ -44,13 +46,22 @@ class PackedModule(nn.Module):
         return self._format.weight_type
 
     @property
+    def input_bits(self) -> int:
+        """8 allows a GPU to round the activations to 8 bits, which it does only where that is faster."""
+        return self._input_bits
+
+    @input_bits.setter
+    def input_bits(self, input_bits: int) -> None:
+        self._input_bits = check_input_bits(input_bits)
+
+    @property
     def _format(self) -> WeightFormat:
         """That of the first weight."""
         return next(iter(self._slots.values())).format
 
     def _scheme_repr(self) -> str:
         kind = f"bits={self.bits}" if self.weight_type == "int" else f"weight_type={self.weight_type}"
-        return f"{kind}, group_size={self.group_size}"
+        return f"{kind}, group_size={self.group_size}" + (", input_bits=8" if self.input_bits == 8 else "")
 
     def _set_packed(self, prefix: str, packed: PackedWeight) -> None:
         header = write_header(packed.format, packed.words.device)

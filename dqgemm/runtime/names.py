@@ -4,7 +4,13 @@ import torch
 
 from dqgemm import _C
 
-TYPES = {torch.float16: "dq::f16", torch.bfloat16: "dq::bf16", torch.float32: "dq::f32"}
+TYPES = {
+    torch.float16: "dq::f16",
+    torch.bfloat16: "dq::bf16",
+    torch.float32: "dq::f32",
+    torch.float8_e4m3fn: "dq::e4m3",
+    torch.int8: "dq::int8_t",
+}
 FLOAT_TYPES = {getattr(torch, name): member.value for name, member in _C.FloatType.__members__.items()}
 
 

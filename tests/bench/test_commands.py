@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bench import cpu, cutlass, decoder, experts, first_use, gemm, overhead, plot, report, timing
+from bench.rounding import rounded_inputs
 from bench.shapes import Layer
 
 
@@ -24,7 +25,9 @@ def quick(device, monkeypatch):
             monkeypatch.setattr(module, "race", lambda entries, between=None: timing.race_on_host(entries))
 
 
-@pytest.mark.parametrize("flags", ["", "--weight-type nvfp4", "--asymmetric --act-order --batch-invariant --spaced"])
+@pytest.mark.parametrize(
+    "flags", ["", "--weight-type nvfp4 --input-bits 8", "--asymmetric --act-order --batch-invariant --spaced"]
+)
 def test_gemm_rows_become_plots(flags, device, quick, tmp_path):
     args = gemm.parse(f"--only cublas dqgemm --tokens 1 8 {flags}".split())
     rows = [{"model": "tiny", **row} for row in gemm.measure(Layer("o", 128, 256), args, device)]
@@ -36,11 +39,25 @@ def test_gemm_rows_become_plots(flags, device, quick, tmp_path):
         assert (tmp_path / f"run-tiny-{kind}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("input_bits", [8, 16])
+def test_a_rounded_result_is_right_only_where_it_was_allowed(input_bits, monkeypatch):
+    def rounding(x, packed, **options):
+        return torch.nn.functional.linear(rounded_inputs(x, torch.float8_e4m3fn).float(), gemm.dequantize(packed))
+
+    monkeypatch.setattr(gemm.dqgemm, "linear", rounding)
+    monkeypatch.setattr(timing, "MAX_ERROR", 0.01)
+    monkeypatch.setattr(gemm, "cold_copies", lambda nbytes: 1)
+    monkeypatch.setattr(gemm, "race", lambda entries, between: timing.race_on_host(entries))
+    args = gemm.parse(f"--only dqgemm --tokens 8 --input-bits {input_bits}".split())
+    (row,) = gemm.measure(Layer("o", 128, 256), args, "cpu")
+    assert ("dqgemm" in row["us"]) == (input_bits == 8)
+
+
 @pytest.mark.parametrize("model", experts.BLOCKS)
 def test_experts_are_timed_with_or_without_humming(model, device, quick, monkeypatch):
     monkeypatch.setitem(sys.modules, "bench.humming_experts", None)
     block = experts.BLOCKS[model]._replace(experts=8, top_k=2, hidden=256, intermediate=128)
-    (row,) = experts.measure(block, experts.parse(["--tokens", "5"]), device)
+    (row,) = experts.measure(block, experts.parse(["--tokens", "5", "--input-bits", "8"]), device)
     assert list(row["us"]) == ["dqgemm"]
     assert list(timing.left_out) == ["humming"]
 
@@ -49,7 +66,9 @@ def test_experts_are_timed_with_or_without_humming(model, device, quick, monkeyp
 def test_decoder_is_timed_beside_transformers(device):
     sizes = decoder.LLAMA3_8B | {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 128}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 1}
-    (row,) = decoder.measure(sizes, decoder.parse(["--batches=2", "--context=9", "--new-tokens=3"]), device)
+    (row,) = decoder.measure(
+        sizes, decoder.parse(["--batches=2", "--context=9", "--new-tokens=3", "--input-bits=8"]), device
+    )
     assert all(value > 0 for name in ("Decoder", "transformers") for value in row[name].values())
     assert ("step_us" in row) == (device == "cuda")
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from dqgemm import quantize_model
 from dqgemm.decoder.attention import PAGE_SIZE, Batch
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.network import Network
-from tests.decoder.models import quantized
+from tests.decoder.models import float_model
 from tests.runtime.mock_gpu import AMPERE, HOPPER
 
 
@@ -30,7 +31,7 @@ def network(request):
     """Built before the `gpu` fixture makes its tensors pass for a GPU's."""
     name, kv_bits = request.param
     changes = {"sliding_window": None} if name == "phi3" else {}  # with only short windows, no split needs a merge
-    return Network(quantized(name, "cpu", torch.bfloat16, **changes), 64, 1, kv_bits)
+    return Network(quantize_model(float_model(name, "cpu", torch.bfloat16, **changes), input_bits=8), 64, 1, kv_bits)
 
 
 @pytest.mark.parametrize("card", [HOPPER, AMPERE])
@@ -38,7 +39,7 @@ def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
     gpu.index = card
     for requests, tokens, capacity in [(1, 1, 64), (3, 1, 40_000), (1, 8, 2000), (2, 3000, 4096), (1, 9000, 40_000)]:
         lengths, pages = torch.zeros(requests).int(), torch.zeros(requests, capacity // PAGE_SIZE).int()
-        network.hidden_states(torch.empty(requests * tokens, 128, dtype=network.dtype), Batch(lengths, pages))
+        network.hidden_states(torch.empty(requests * tokens, 128, dtype=network.dtype), Batch(lengths, pages, 8))
     launched, listed = {launched.kernel for launched in gpu.launches()}, set(network.kernels(gpu.device))
     assert launched <= listed
     assert all(kernel.source.startswith("gemm/") for kernel in listed - launched)  # more sizes would reach these too

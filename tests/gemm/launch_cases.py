@@ -17,7 +17,7 @@ from dqgemm.gemm.activations import Gate
 from dqgemm.gemm.cuda import backend, multistage, persistent, stream
 from dqgemm.gemm.cuda.tile import GemmPlan
 from dqgemm.quant import QuantizedWeight, empty_packed
-from tests.runtime.mock_gpu import AMPERE, Map
+from tests.runtime.mock_gpu import AMPERE, HOPPER, Map
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 N, K, WIDTH = 1408, 2600, 704
@@ -115,7 +115,29 @@ def test_act_order_gathers_first(gpu):
     sizes = {"x_stride": 203, "in_features": 200, "out_vectors": 32, "staged": 1}
     assert gather.arguments == pointers(x=x, columns=packed.columns, out=gathered) | sizes
     assert shape_of(gather) == ((5, 1), 512, 1, 400)
-    assert gathered.shape == (5, 256) and gemm.arguments["x_stride"] == gemm.arguments["x_columns"] == 256
+    assert gathered.nbytes == 5 * 256 * 2 and gemm.arguments["x_stride"] == gemm.arguments["x_columns"] == 256
+
+
+@pytest.mark.parametrize("index", [HOPPER, AMPERE])
+def test_a_long_prompt_is_rounded_first(gpu, index):
+    gpu.index, packed, x = index, empty_packed(8192, K, 4, 128, False, BF16), spaced(3000, K, 3)
+    dqgemm.linear(x, packed, input_bits=8)
+    rounding, gemm = gpu.launches()
+    codes, problem = gpu.made[rounding.arguments["out"]], gemm.arguments.get("gemm", gemm.arguments)
+    sizes = {"columns": None, "x_stride": K + 3, "in_features": K, "out_vectors": 4 * CHUNKS}
+    assert rounding.arguments == pointers(x=x, out=codes) | sizes and shape_of(rounding) == ((3000, 1), 96, 1, 0)
+    assert problem["x"] == codes.data_ptr() and problem["x_stride"] == problem["x_columns"] == 64 * CHUNKS
+    type, scales = ("e4m3", 1) if index == HOPPER else ("int8_t", RECORDS)
+    assert type in rounding.kernel.entry and type in gemm.kernel.entry
+    assert codes.nbytes == 3000 * (64 * CHUNKS + 4 * scales) + 1024
+    assert gemm.maps[:1] == [Map(codes.data_ptr(), [64 * CHUNKS, 3000], [64 * CHUNKS], [128, 32])] * (index == HOPPER)
+
+
+@pytest.mark.parametrize(("tokens", "invariant"), [(64, False), (3000, True)])
+def test_short_and_invariant_calls_are_not_rounded(gpu, tokens, invariant):
+    packed = empty_packed(8192, K, 4, 128, False, BF16)
+    dqgemm.linear(torch.empty(tokens, K, dtype=BF16), packed, batch_invariant=invariant, input_bits=8)
+    assert ["e4m3" in launched.kernel.entry for launched in gpu.launches()] == [False]
 
 
 def test_dequantize(gpu):
@@ -163,7 +185,7 @@ def test_experts(gpu, monkeypatch, weights_on_input):
     assert dispatch == pointers(x=x, choices=index) | {
         "weights": before, "sorted_x": sorted_x, "places": places, "routes": routes, "x_stride": HIDDEN + 8,
         "format": format, "in_features": HIDDEN, "out_vectors": 40, "pairs": 33, "top_k": TOP_K, "tile_tokens": 8,
-        "max_routes": 10, "x_type": BFLOAT16, "weight_type": FLOAT32,
+        "max_routes": 10, "x_type": BFLOAT16, "weight_type": FLOAT32, "token_scales": 0,
     }  # fmt: skip
     both = {
         "residual": None, "routes": routes, "workspace": None, "residual_stride": 0, "tokens": 33, "tile_tokens": 8,

@@ -1,14 +1,16 @@
 """Whatever the shape and the GPU, a plan is one that the kernels can run."""
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_checks import BF16, F16, F32
+from kernel_checks import BF16, E4M3, F16, F32
 
 from dqgemm.gemm.activations import ACTIVATIONS
 from dqgemm.gemm.cuda import multistage, persistent, stream, variants
 from dqgemm.gemm.cuda.plan import plan, plan_experts
 from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.rounding import rounded_if_faster
 from dqgemm.quant import empty_packed
 from dqgemm.runtime import ceil_div, typical_device
 
@@ -65,6 +67,20 @@ def test_precompiling_covers_the_plan(gemm, device):
 def test_a_layer_lists_the_kernel_of_any_plan(gemm, device, wants_multistage, invariant):
     listed = variants.layer_kernels(gemm.format, gemm.dtype, device, [gemm.activation], wants_multistage)
     assert plan(gemm, device, wants_multistage, invariant).kernel(gemm) in listed
+
+
+@settings(max_examples=100)
+@given(gemms(), devices, st.booleans())
+def test_rounding_has_a_plan_whose_kernel_is_listed(gemm, device, wants_multistage):
+    (chosen,) = rounded_if_faster((gemm,), device, wants_multistage)
+    assert chosen.rounded_to in (None, *(gemm.format.codec.byte_types if gemm.tokens > 64 else ()))
+    listed = variants.layer_kernels(gemm.format, gemm.dtype, device, [gemm.activation], wants_multistage, 8)
+    assert plan(chosen, device, wants_multistage).kernel(chosen) in listed
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", torch.int8), ("sm_89", E4M3), ("sm_90a", E4M3)], ids=str)
+def test_a_long_prompt_is_rounded_to_the_gpu_s_own_type(arch, dtype):
+    assert rounded_if_faster((dense(28672, 4096, 2048),), typical_device(arch))[0].rounded_to == dtype
 
 
 @given(gemms(), devices, st.integers(1, 5000), st.booleans())

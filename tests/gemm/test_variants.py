@@ -50,7 +50,9 @@ def check_plans(monkeypatch):
         for plan in plans:
             monkeypatch.setattr(cuda.backend, "plan", lambda *_, plan=plan: plan)
             clear_plans()
-            run_and_check(dqgemm.linear, packed, tokens, encoding.input, activation, extras, 8, rounds_weights)
+            run_and_check(
+                dqgemm.linear, packed, tokens, encoding.input, activation, extras, rounds_weights=rounds_weights
+            )
         return len(plans)
 
     yield check

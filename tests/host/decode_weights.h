@@ -41,3 +41,24 @@ void decode(const Weight& w, double* out) {
     }
   }
 }
+
+// The same for 8-bit activations, with 16 values in each step of 32 columns. `value_of` gives each byte's value.
+template <class F>
+void decode_bytes(const Weight& w, const double* value_of, double* out) {
+  using namespace dq;
+  for (int panel = 0; panel < w.panels; ++panel) {
+    for (int step = 0; step < 2 * w.chunks; ++step) {
+      for (threadIdx.x = 0; threadIdx.x < 128; ++threadIdx.x) {
+        const int strip = threadIdx.x / 32;
+        typename F::Codes codes;
+        codes.load(w.words + (panel * w.chunks + step / 2) * F::kChunkBytes, strip);
+        typename F::template Record<Scaling::kSums> record;
+        record.load(w.records + (panel * w.records_per_panel + F::record_at(32 * step)) * F::kRecordBytes, strip);
+        uint32_t fragment[4];
+        record.fragment(codes, step % 4, fragment);
+        const float2 scales = product(record.scales(), record.final_factors());
+        for (int i = 0; i < 16; ++i) *out++ = value_of[fragment[i / 4] >> i % 4 * 8 & 0xff] * of_row(scales, i / 2);
+      }
+    }
+  }
+}

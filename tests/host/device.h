@@ -36,6 +36,12 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return result;
 }
 
+inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
+  unsigned result = 0;
+  for (int i = 0; i < 32; i += 8) result |= unsigned(std::abs(int(a >> i & 0xff) - int(b >> i & 0xff))) << i;
+  return result;
+}
+
 template <class Pair>
 Pair __hfma2(Pair a, Pair b, Pair c) {
   using T = decltype(a.x);

@@ -40,6 +40,8 @@ int main() {
   constexpr auto kMajor = GMMA::Major::K;
   print_instruction<SM80_16x8x16_F32F16F16F32_TN>("mma.m16n8k16.f16");
   print_instruction<SM80_16x8x16_F32BF16BF16F32_TN>("mma.m16n8k16.bf16");
+  print_instruction<SM80_16x8x32_S32S8S8S32_TN>("mma.m16n8k32.s8");
+  print_instruction<SM90_64x8x32_F32E4M3E4M3_RS_TN<>>("wgmma.m64n8k32.e4m3");
   print_instruction<SM90_64x8x16_F32F16F16_RS<kMajor, kMajor>>("wgmma.m64n8k16.f16");
   print_instruction<SM90_64x8x16_F32BF16BF16_RS<kMajor, kMajor>>("wgmma.m64n8k16.bf16");
   print_instruction<SM90_64x256x16_F32F16F16_RS<kMajor, kMajor>>("wgmma.m64n256k16.f16");

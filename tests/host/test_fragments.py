@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_checks import BF16, DEFAULT, ENCODINGS, F16, FP4_ENCODINGS, fp4, fp8, random_weight
+from kernel_checks import BF16, BYTE_ENCODINGS, DEFAULT, ENCODINGS, F16, FP4_ENCODINGS, fp4, fp8, random_weight
 
 from dqgemm.quant import QuantizedWeight, dequantize, prepack, unpack
 from dqgemm.quant.formats import Mxfp4
 
 ROWS, COLUMNS = 128, 256
 SCALINGS = ("kWeights", "kSums")
+CASES = [(encoding, how) for encoding in ENCODINGS for how in SCALINGS]
 INSTRUCTIONS = [
     f"{shape}.{dtype}" for shape in ("mma.m16n8k16", "wgmma.m64n8k16", "wgmma.m64n256k16") for dtype in ("f16", "bf16")
 ]
@@ -34,26 +35,36 @@ class Weight(ctypes.Structure):
     ]
 
 
+def host_weight(packed):
+    format, pointers = packed.format, (tensor.data_ptr() for tensor in (packed.words, packed.records, packed.exponent))
+    return ctypes.byref(Weight(*pointers, format.panels, format.stored_columns // 64, format.records_per_panel))
+
+
 @pytest.fixture(scope="module")
-def decode(load_library, instructions, tmp_path_factory):
-    """The float64 weight that a kernel of this encoding multiplies by."""
+def library(load_library, tmp_path_factory):
+    """Its `run` decodes one of CASES, and its `run_bytes` one of BYTE_ENCODINGS."""
     headers = dict.fromkeys(["decode_weights.h", *(encoding.codec.header for encoding in ENCODINGS)])
-    cases = [(encoding, how) for encoding in ENCODINGS for how in SCALINGS]
-    decoders = ", ".join(f"decode<{encoding.cpp_type}, dq::Scaling::{how}>" for encoding, how in cases)
+    decoders = ", ".join(f"decode<{encoding.cpp_type}, dq::Scaling::{how}>" for encoding, how in CASES)
+    byte_decoders = ", ".join(f"decode_bytes<{encoding.cpp_type}>" for encoding in BYTE_ENCODINGS)
     source = tmp_path_factory.mktemp("formats") / "formats.cpp"
     source.write_text(
         "".join(f'#include "{header}"\n' for header in headers)
         + f"constexpr void (*kDecoders[])(const Weight&, double*) = {{{decoders}}};\n"
+        + f"constexpr void (*kBytes[])(const Weight&, const double*, double*) = {{{byte_decoders}}};\n"
         + 'extern "C" void run(int index, const Weight* weight, double* out) { kDecoders[index](*weight, out); }\n'
+        + 'extern "C" void run_bytes(int i, const Weight* w, double* table, double* to) { kBytes[i](*w, table, to); }\n'
     )
-    library = load_library(source)
+    return load_library(source)
+
+
+@pytest.fixture(scope="module")
+def decode(library, instructions):
+    """The float64 weight that a kernel of this encoding multiplies by."""
 
     def decode(packed, encoding, how, instruction=INSTRUCTIONS[0]):
         panels, steps = packed.format.panels, packed.format.stored_columns // 16
-        pointers = (tensor.data_ptr() for tensor in (packed.words, packed.records, packed.exponent))
-        weight = Weight(*pointers, panels, steps // 4, packed.format.records_per_panel)
         registers = torch.empty(panels, steps, 128, 8, dtype=torch.float64)
-        library.run(cases.index((encoding, how)), ctypes.byref(weight), ctypes.c_void_p(registers.data_ptr()))
+        library.run(CASES.index((encoding, how)), host_weight(packed), ctypes.c_void_p(registers.data_ptr()))
         rows, columns = over_a_panel(instructions[instruction]["a"])
         tiles = registers.new_full((panels, steps, 64, 16), torch.nan)
         tiles[:, :, rows, columns] = registers
@@ -81,6 +92,22 @@ def test_every_encoding_decodes_to_its_weight(decode, how):
 def test_every_instruction_takes_the_same_fragments(decode, instruction):
     packed = random_weight(ROWS, COLUMNS, device="cpu")
     assert_decodes(decode, packed, DEFAULT, "kSums", instruction=instruction)
+
+
+@pytest.mark.parametrize("instruction", ["mma.m16n8k32.s8", "wgmma.m64n8k32.e4m3"])
+def test_8_bit_fragments_are_exact_in_the_activations_order(library, instructions, instruction):
+    rows, places = over_a_panel(instructions[instruction]["a"])
+    columns = places // 16 * 16 + places % 16 // 4 * 2 + torch.tensor([0, 8, 1, 9])[places % 4]
+    for index, encoding in enumerate(BYTE_ENCODINGS):
+        packed = random_weight(ROWS, COLUMNS, encoding, device="cpu")
+        values = torch.arange(256, dtype=torch.uint8).view(encoding.mma).double()
+        registers = torch.empty(ROWS // 64, COLUMNS // 32, 128, 16, dtype=torch.float64)
+        library.run_bytes(
+            index, host_weight(packed), *(ctypes.c_void_p(each.data_ptr()) for each in (values, registers))
+        )
+        tiles = registers.new_full((*registers.shape[:2], 64, 32), torch.nan)
+        tiles[:, :, rows, columns] = registers
+        assert torch.equal(tiles.transpose(1, 2).reshape(ROWS, COLUMNS).float(), dequantize(packed))
 
 
 def test_scales_far_outside_the_range_of_float16(decode):

@@ -164,7 +164,7 @@ class TestWeight:
 
 def test_batch_invariance_reaches_the_backend(monkeypatch):
     asked, run = [], cpu.run
-    monkeypatch.setattr(cpu, "run", lambda *arguments: (asked.append(arguments[-1]), run(*arguments)))
+    monkeypatch.setattr(cpu, "run", lambda *arguments: (asked.append(arguments[-2]), run(*arguments)))
     layer, x = QuantLinear.from_float(nn.Linear(IN, OUT)), torch.randn(70, IN)
     layer(x)
     layer.batch_invariant = True

@@ -56,7 +56,7 @@ def test_info_says_what_is_missing(monkeypatch, capsys):
 def test_precompile_fills_the_cache_with_the_default_format(sandbox, requests, capsys):
     assert main(["precompile", "--arch", "8.9", "sm_90", "sm_90a", "--jobs", "2"]) == 0
     both = [torch.float16, torch.bfloat16]
-    assert requests == [(arch, both, [4], [128], [False], both, ["int"]) for arch in ("sm_89", "sm_90a")]
+    assert requests == [(arch, both, [4], [128], [False], both, ["int"], 16) for arch in ("sm_89", "sm_90a")]
     assert "4 kernels are ready" in capsys.readouterr().out
     sandbox.restart()
     compile_kernel(Kernel("fill.cuh", "fill<1>"), "sm_90a")
@@ -64,10 +64,10 @@ def test_precompile_fills_the_cache_with_the_default_format(sandbox, requests, c
 
 
 def test_precompile_filters_and_output(sandbox, requests):
-    options = "--arch sm_120 --dtype bfloat16 --bits 4 8 --group-size -1 32 --symmetric --jobs 1"
+    options = "--arch sm_120 --dtype bfloat16 --bits 4 8 --group-size -1 32 --symmetric --input-bits 8 --jobs 1"
     assert main(["precompile", *options.split(), "--output", str(sandbox.prebuilt)]) == 0
     assert requests == [
-        ("sm_120", [torch.bfloat16], [4, 8], [-1, 32], [True], [torch.bfloat16, torch.float16], ["int"])
+        ("sm_120", [torch.bfloat16], [4, 8], [-1, 32], [True], [torch.bfloat16, torch.float16], ["int"], 8)
     ]
     assert len(list(sandbox.prebuilt.iterdir())) == 2
 
@@ -112,7 +112,7 @@ def test_precompile_stops_at_once_if_it_cannot_save(sandbox, requests, capsys):
 )
 def test_precompile_takes_the_dtypes_of_scales(sandbox, requests, options, scale_dtypes):
     assert main(["precompile", "--arch", "sm_80", "--dtype", "bfloat16", *options]) == 0
-    assert requests == [("sm_80", [torch.bfloat16], [4], [128], [False], scale_dtypes, ["int"])]
+    assert requests == [("sm_80", [torch.bfloat16], [4], [128], [False], scale_dtypes, ["int"], 16)]
 
 
 def test_precompile_takes_the_group_size_that_a_weight_type_fixes(sandbox, monkeypatch, capsys):

@@ -81,6 +81,14 @@ def test_precompile_a_float_model(precompiled, tmp_path):
     assert precompiled(tmp_path / "model", *options) == needed(model, kv_bits=4)
 
 
+def test_precompile_follows_a_model_s_input_bits(precompiled, tmp_path):
+    plain = dqgemm.from_pretrained(float_checkpoint(tmp_path / "float"), dtype=torch.bfloat16)
+    model = dqgemm.from_pretrained(tmp_path / "float", input_bits=8, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "saved")
+    assert precompiled(tmp_path / "saved") == precompiled(tmp_path / "float", "--input-bits", 8) == needed(model)
+    assert precompiled(tmp_path / "saved", "--input-bits", 16) == needed(plain) < needed(model)
+
+
 @pytest.mark.parametrize("name", ["act-order", "awq", "mixture"])
 def test_precompile_a_quantized_model(precompiled, name):
     model = dqgemm.from_pretrained(RELEASE / name, dtype=torch.float16)

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.gpu
 randn = partial(torch.randn, device="cuda", dtype=BF16)
 
 
-def gemm(tokens, n, k, act_order=False):
+def gemm(tokens, n, k, act_order=False, input_bits=16):
     packed, residual = random_weight(n, k, act_order=act_order), randn(tokens, n)
-    return partial(dqgemm.linear, randn(tokens, k), packed, randn(n), residual=residual)
+    return partial(dqgemm.linear, randn(tokens, k), packed, randn(n), residual=residual, input_bits=input_bits)
 
 
 def mixture(tokens):
@@ -49,6 +49,7 @@ CALLS = {
     "gemm-split": partial(gemm, 3, 256, 16384),
     "gemm-act-order": partial(gemm, 50, 512, 1024, act_order=True),
     "gemm-large": partial(gemm, 1100, 4096, 512),
+    "gemm-rounded": partial(gemm, 700, 8192, 4096, input_bits=8),
     "mixture": partial(mixture, 20),
     "mixture-lone-token": partial(mixture, 1),
     "prefill": prefill,

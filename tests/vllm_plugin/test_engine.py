@@ -26,6 +26,23 @@ def test_a_replaced_folder_does_not_get_the_old_one_s_compiled_graph(one_rank, t
     assert keys[0] == keys[2] != keys[1]
 
 
+def test_input_bits_are_the_folder_s_or_the_user_s(one_rank, tmp_path):
+    def load(*flags):
+        options = {"flags": ("--quantization", "dqgemm", *flags), "dtype": "float16"}
+        (kernels,) = one_rank.call("load_with_mock_gpu", tmp_path / "model", **options)
+        is_warm = any("round_inputs" in kernel for kernel in kernels)
+        return *one_rank.call("input_bits_of_calls", w.IDS)[0], is_warm, *one_rank.call("cache_key")
+
+    model = dqgemm.quantize_model(w.tiny_model(**SIZES, **EXPERTS, num_hidden_layers=1), input_bits=8)
+    model.save_pretrained(tmp_path / "model")
+    *stored, stored_key = load()
+    *chosen, chosen_key = load("--additional-config", '{"dqgemm_input_bits": 16}')
+    assert (stored, chosen) == ([{8}, {8}, True], [{16}, {16}, False])
+    assert stored_key != chosen_key
+    with pytest.raises(ValueError, match=r"dqgemm_input_bits.*must be 8 or 16"):
+        load("--additional-config", '{"dqgemm_input_bits": 4}')
+
+
 def write_kind(kind, folder):
     if kind == "float":
         return w.float_checkpoint(folder, **SIZES)

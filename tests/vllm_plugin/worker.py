@@ -130,6 +130,15 @@ def expert_weights(name):
     return next(layer for layer in layers if isinstance(layer, RoutedExperts)).dqgemm.dequantize()
 
 
+def input_bits_of_calls(input_ids):
+    """What the CPU's kernels are told in one forward pass."""
+    gemm, experts = import_module("dqgemm.gemm.cpu"), import_module("dqgemm.experts.cpu")
+    with patch.object(experts, "run", side_effect=lambda x, *_: x) as mixed, patch.object(gemm, "run") as dense:
+        dense.side_effect = lambda *args: args[5].zero_()
+        logits(input_ids)
+    return {call.args[-1] for call in dense.mock_calls}, {call.args[1].input_bits for call in mixed.mock_calls}
+
+
 def cache_key():
     return compute_env_and_config_hashes(state.config)[1]
 

@@ -1,4 +1,4 @@
-// The 16-bit float types, and pairs of them in one register.
+// The number types, and pairs of 16-bit floats in one register.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -12,6 +12,7 @@
 namespace dq {
 
 using cuda::std::int64_t;
+using cuda::std::int8_t;
 using cuda::std::uint16_t;
 using cuda::std::uint32_t;
 using cuda::std::uint64_t;
@@ -20,6 +21,8 @@ using cuda::std::uint8_t;
 using f16 = __half;
 using bf16 = __nv_bfloat16;
 using f32 = float;
+
+enum class e4m3 : uint8_t;  // only tensor cores compute with it
 
 template <class T>
 constexpr bool kIsF16 = cute::is_same_v<T, f16>;

@@ -4,6 +4,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/mma_sm89.hpp>
 
 #include "common/cache_policy.cuh"
 #include "common/numeric.cuh"
@@ -49,11 +50,21 @@ __device__ inline void load_transposed(const void* row, uint32_t* to) {
   cute::SM75_U16x8_LDSM_T::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
 }
 
-// c[16 x 8] += a[16 x 16] b[16 x 8]
 template <class T>
-__device__ void mma(const uint32_t (&a)[4], const uint32_t* b, float* c) {
-  using Atom = cute::conditional_t<kIsF16<T>, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
+struct MmaAtom;
+template <>
+struct MmaAtom<f16> : cute::SM80_16x8x16_F32F16F16F32_TN {};
+template <>
+struct MmaAtom<bf16> : cute::SM80_16x8x16_F32BF16BF16F32_TN {};
+template <>
+struct MmaAtom<int8_t> : cute::SM80_16x8x32_S32S8S8S32_TN {};
+template <>
+struct MmaAtom<e4m3> : cute::SM89_16x8x32_F32E4M3E4M3F32_TN {};
+
+// c[16 x 8] += a b, over 32 bytes of depth. Sums are floats, or for int8 the bits of integers.
+template <class T, class Sum>
+__device__ void mma(const uint32_t (&a)[4], const uint32_t* b, Sum* c) {
+  MmaAtom<T>::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
 }
 
 }  // namespace dq

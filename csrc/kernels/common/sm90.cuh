@@ -11,6 +11,7 @@
 #include "common/cache_policy.cuh"
 #include "common/cluster.cuh"
 #include "common/numeric.cuh"
+#include "common/swizzle.cuh"
 
 namespace dq {
 
@@ -74,6 +75,13 @@ class RingReader {
     return stages_[current_];
   }
 
+  // Otherwise the current stage is given again, and also counts as the previous one.
+  __device__ const Stage& acquire_if(bool condition) {
+    if (condition) return acquire();
+    previous_ = current_;
+    return stages_[current_];
+  }
+
   __device__ void release() const { release_if(true, current_); }
   __device__ void release_previous_if(bool condition) const { release_if(condition, previous_); }
 
@@ -98,13 +106,15 @@ __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0
 template <class T, int Columns>
 struct WgmmaAtom;
 
-#define DQ_WGMMA_ATOMS(n)                                                                                          \
-  template <>                                                                                                      \
-  struct WgmmaAtom<f16, n>                                                                                         \
-      : cute::SM90::GMMA::MMA_64x##n##x16_F32F16F16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {}; \
-  template <>                                                                                                      \
-  struct WgmmaAtom<bf16, n>                                                                                        \
-      : cute::SM90::GMMA::MMA_64x##n##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {};
+#define DQ_WGMMA_ATOMS(n)                                                                                            \
+  template <>                                                                                                        \
+  struct WgmmaAtom<f16, n>                                                                                           \
+      : cute::SM90::GMMA::MMA_64x##n##x16_F32F16F16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {};   \
+  template <>                                                                                                        \
+  struct WgmmaAtom<bf16, n>                                                                                          \
+      : cute::SM90::GMMA::MMA_64x##n##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {}; \
+  template <>                                                                                                        \
+  struct WgmmaAtom<e4m3, n> : cute::SM90::GMMA::MMA_64x##n##x32_F32E4M3E4M3_RS_TN<> {};
 DQ_WGMMA_ATOMS(8)
 DQ_WGMMA_ATOMS(16)
 DQ_WGMMA_ATOMS(32)
@@ -121,13 +131,25 @@ __device__ inline uint64_t swizzled_descriptor(const void* tile) {
   return kSwizzle128 | kEightRowsApart | kUnusedLeading | (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) >> 4;
 }
 
-// c[64 x Columns] (+)= a[64 x 16] b[16 x Columns], with a in registers and b in shared memory
+constexpr int widest_atom(int columns) {
+  constexpr int kWidths[] = {256, 192, 128, 96, 64, 32, 16};
+  for (const int width : kWidths) {
+    if (width <= columns) return width;
+  }
+  return 8;
+}
+
+// c[64 x Columns] (+)= a b, over 32 bytes of depth, with a in registers and b in shared memory. CuTe's atoms for all
+// the other widths would be slow to compile, so those take two instructions or more.
 template <class T, int Columns>
 __device__ void wgmma(const uint32_t (&a)[4], uint64_t b, float* c, bool accumulate) {
+  constexpr int kWidth = widest_atom(Columns);
   const auto keep = accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero;
   [&]<int... I>(cute::int_sequence<I...>) {
-    WgmmaAtom<T, Columns>::fma(a[0], a[1], a[2], a[3], b, c[I]..., keep);
-  }(cute::make_int_sequence<Columns / 2>{});
+    WgmmaAtom<T, kWidth>::fma(a[0], a[1], a[2], a[3], b, c[I]..., keep);
+  }(cute::make_int_sequence<kWidth / 2>{});
+  if constexpr (kWidth < Columns)
+    wgmma<T, Columns - kWidth>(a, b + kWidth * kRowBytes / 16, c + kWidth / 2, accumulate);
 }
 
 }  // namespace dq

@@ -2,10 +2,11 @@
 // The host learns nothing of the routing, so a CUDA graph can replay it.
 #pragma once
 
+#include "common/chain.cuh"
 #include "common/eight.cuh"
 #include "common/warp.cuh"
-#include "gemm/gather.cuh"
 #include "gemm/problem.cuh"
+#include "gemm/rows.cuh"
 
 namespace dq {
 
@@ -20,6 +21,7 @@ struct Dispatch {
   ChoiceFormat format;
   int in_features, out_vectors, pairs, top_k, tile_tokens, max_routes;
   FloatType x_type, weight_type;
+  int token_scales;  // each token's, if x has been rounded to 8 bits; its sizes then count pairs of codes
 };
 
 constexpr int kDispatchThreads = 512;
@@ -52,10 +54,21 @@ __device__ void copy_scaled_row(const uint16_t* from, int length, float factor, 
   }
 }
 
+// By one warp. Routing weights go into the scales, which lie as gemm/token_scales.cuh describes.
+__device__ inline void copy_token_scales(const Dispatch& p, int pair, int64_t place) {
+  const auto* from = reinterpret_cast<const float*>(p.x + p.pairs / p.top_k * p.x_stride);
+  auto* to = reinterpret_cast<float*>(p.sorted_x + int64_t(p.pairs) * p.out_vectors);
+  const float factor = p.weights ? load_float(p.weights, p.weight_type, pair) : 1.f;
+  for (int i = threadIdx.x % 32; i < p.token_scales; i += 32) {
+    to[place * p.token_scales + i] = from[int64_t(pair / p.top_k) * p.token_scales + i] * factor;
+  }
+}
+
 __device__ inline void copy_pair(const Dispatch& p, int pair, int64_t place) {
   const uint16_t* from = p.x + pair / p.top_k * p.x_stride;
   uint4* to = p.sorted_x + place * p.out_vectors;
-  if (!p.weights) return copy_row(from, p.in_features, to, p.out_vectors);
+  if (p.token_scales) copy_token_scales(p, pair, place);
+  if (p.token_scales || !p.weights) return copy_row(from, p.in_features, to, p.out_vectors);
   const float factor = load_float(p.weights, p.weight_type, pair);
   if (p.x_type == FloatType::kF16) copy_scaled_row<f16>(from, p.in_features, factor, to, p.out_vectors);
   else copy_scaled_row<bf16>(from, p.in_features, factor, to, p.out_vectors);

@@ -60,4 +60,8 @@ class FloatScales {
   int shift_ = 0;
 };
 
+// For a ByteRecord, which scales every group's sums, even where all groups have the same scale.
+template <class Scale>
+using ScalesOfSums = FloatScales<f16, Scale, false, Scaling::kSums>;
+
 }  // namespace dq

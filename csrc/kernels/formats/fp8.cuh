@@ -26,6 +26,14 @@ struct Fp8 : Packing<8, Span, kPanelRows * sizeof(Scale)> {
       }
     }
   };
+
+  template <class>
+  struct ByteRecord : ScalesOfSums<Scale> {
+    __device__ void fragment(const dq::Codes<8>& codes, int step, uint32_t (&a)[4]) const {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = codes.four(step, i);
+    }
+  };
 };
 
 }  // namespace dq

@@ -9,6 +9,9 @@
 //   load(record, strip)        from shared or global memory
 //   fragment(codes, step, a)   16 columns of the chunk; register i holds two adjacent ones of the lane's row i % 2
 //   scales(), final_factors()  for the two rows; the finished sums are still to be multiplied by the second
+//
+// A format that can meet 8-bit activations also has a ByteRecord<T>, with the same members. Its fragments are unscaled
+// codes of the 8-bit type T, and its steps are the four runs of 32 columns in two chunks.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -33,6 +36,14 @@ struct Codes {
       memcpy(words + 4 * i, &vector, sizeof(vector));
     }
   }
+
+  // Register i of a ByteRecord's fragment, with a code in each byte. They are columns c, c + 8, c + 1 and c + 9 of the
+  // lane's row i % 2, where the instruction expects four adjacent ones. So the activations are shuffled to match.
+  __device__ uint32_t four(int step, int i) const {
+    const int sixteen = step % 2 * 2 + i / 2;
+    if constexpr (Bits == 4) return words[sixteen] >> i % 2 * 4 & 0x0f0f0f0f;
+    else return __byte_perm(words[2 * sixteen], words[2 * sixteen + 1], i % 2 ? 0x7351 : 0x6240);
+  }
 };
 
 // Span is how many columns share a record; 0 means all of them.
@@ -41,7 +52,8 @@ struct Packing {
   using Codes = dq::Codes<Bits>;
   static constexpr bool kPerChannel = Span == 0;
   static constexpr int kChunkBytes = kPanelRows * kChunkColumns * Bits / 8, kRecordBytes = RecordBytes;
-  static constexpr bool kHasChannelScales = false;  // a double for each row, at the end of a panel's records
+  static constexpr int kGroupColumns = Span ? Span : 128;  // that share one of a ByteRecord's scales
+  static constexpr bool kHasChannelScales = false;         // a double for each row, at the end of a panel's records
 
   static constexpr int record_at(int column) { return kPerChannel ? 0 : unsigned(column) / (Span + kPerChannel); }
   static constexpr int records_in(int chunks) { return record_at(chunks * kChunkColumns - 1) + 1; }

@@ -12,8 +12,24 @@ struct Encoding : Weights {
   using Mma = MmaType;        // both operands of the tensor core
   using Output = OutputType;  // also of the residual
 
+  static constexpr bool kRounded = sizeof(Input) == 1, kIsInt8 = cute::is_same_v<Input, int8_t>;
+  static constexpr int kStepColumns = 32 / sizeof(Input);  // of one instruction
+  static constexpr int kRowChunks = 2 / sizeof(Input);     // in a swizzled row of activations
+
+  // Only the branch that is taken needs to exist in the format.
   template <Scaling How>
-  using Record = typename Weights::template Record<Mma, How>;
+  static auto record() {
+    if constexpr (kRounded) return typename Weights::template ByteRecord<Mma>();
+    else return typename Weights::template Record<Mma, How>();
+  }
+
+  template <Scaling How>
+  using Record = decltype(record<How>());
+
+  // Whether Record::load is due at this column.
+  static constexpr bool starts_group(int column) {
+    return kRounded ? column % Weights::kGroupColumns == 0 : Weights::starts_record(column);
+  }
 };
 
 // L2 is coherent, so this is safe before the wait for the previous kernel.

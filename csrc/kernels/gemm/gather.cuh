@@ -2,21 +2,9 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "common/numeric.cuh"
+#include "gemm/rows.cuh"
 
 namespace dq {
-
-// Elements 8 * vector and on of a row of 16-bit values, with zeros past its end.
-__device__ inline uint4 load_padded(const uint16_t* row, int length, int vector) {
-  const uint16_t* source = row + 8 * vector;
-  if (8 * vector + 8 <= length && reinterpret_cast<uint64_t>(source) % 16 == 0) {
-    return *reinterpret_cast<const uint4*>(source);
-  }
-  uint16_t values[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] = 8 * vector + i < length ? source[i] : 0;
-  return bit_cast<uint4>(values);
-}
 
 struct Gather {
   const uint16_t* x;
@@ -47,14 +35,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__
     row = reinterpret_cast<const uint16_t*>(staged_row);
   }
   for (int i = threadIdx.x; i < p.out_vectors; i += kGatherThreads) {
-    struct alignas(16) Eight {
-      unsigned columns[8];
-    };
-    const Eight from = reinterpret_cast<const Eight*>(p.columns)[i];
-    uint16_t values[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) values[j] = from.columns[j] < p.in_features ? row[from.columns[j]] : 0;
-    out[i] = bit_cast<uint4>(values);
+    out[i] = load_reordered(row, p.in_features, p.columns, i);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "common/sm80.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/tile_weights.cuh"
+#include "gemm/token_scales.cuh"
 
 namespace dq {
 
@@ -35,12 +36,14 @@ class StageLoader {
       : weights(p, work),
         p_(p),
         tokens_(work.tokens),
+        first_token_(work.first_token),
         x_(static_cast<const Input*>(p.x) + work.first_token * p.x_stride) {}
 
   __device__ void load(int step, Stage& stage) const {
     weights.for_each_run(step, stage, [](auto& to, const char* from, int bytes) { copy_run(to, from, bytes); });
-    constexpr int kRowVectors = Stage::kChunks * 8, kRowsAtOnce = Tile::kThreads / kRowVectors;
-    const int vector = threadIdx.x % kRowVectors, column = step * Stage::kChunks * kChunkColumns + vector * 8;
+    constexpr int kRowVectors = Stage::kRows * 8, kRowsAtOnce = Tile::kThreads / kRowVectors;
+    const int vector = threadIdx.x % kRowVectors,
+              column = step * Stage::kChunks * kChunkColumns + vector * (16 / int(sizeof(Input)));
 #pragma unroll
     for (int i = 0; i < ceil_div(Tile::kTokens, kRowsAtOnce); ++i) {
       const int token = i * kRowsAtOnce + threadIdx.x / kRowVectors;
@@ -48,6 +51,7 @@ class StageLoader {
       copy_or_zero(stage.x[vector / 8] + swizzled_offset(token, vector % 8), x_ + (token * p_.x_stride + column),
                    token < tokens_ && column < p_.x_columns);
     }
+    if constexpr (F::kIsInt8) copy_scales(step, stage);
   }
 
   const TileWeights<F, Stage> weights;
@@ -64,20 +68,33 @@ class StageLoader {
     }
   }
 
+  __device__ void copy_scales(int step, Stage& stage) const {
+    static_assert(Stage::kRows * Tile::kTokens <= Tile::kThreads);
+    const int row = threadIdx.x / Tile::kTokens, token = threadIdx.x % Tile::kTokens;
+    const int groups = ceil_div(p_.chunks, F::kRowChunks), group = step * Stage::kRows + row;
+    const float* source = scales_after_codes(p_) + ((first_token_ + token) * groups + group);
+    if (row < Stage::kRows) copy_or_zero<4>(&stage.x_scales[row][token], source, token < tokens_ && group < groups);
+  }
+
   const Problem& p_;
   const int tokens_;
+  const int64_t first_token_;
   const Input* x_;
 };
 
-// One warp's share of a stage. `k` counts 16-column steps; step k + 1 is fetched while step k is multiplied.
+// One warp's share of a stage. `k` counts the instruction's steps; step k + 1 is fetched while step k is multiplied.
 template <class Tile>
 class WarpMma {
   using F = typename Tile::F;
   using Record = typename Tile::Record;
   static constexpr int kSums = Tile::kWarpTokens / 2;
+  static constexpr bool kIsInt8 = F::kIsInt8;
+  // Integer sums start from the bits of this float, and so end as the bits of that float plus their value. Taking it
+  // off again is four times as quick as a conversion.
+  static constexpr float kIntegerOrigin = 0x1.8p23f;
 
  public:
-  static constexpr int kSteps = 4 * Tile::kChunks;
+  static constexpr int kSteps = 4 * Tile::kChunks / F::kRowChunks;
 
   __device__ explicit WarpMma(const Problem& p) {
     const int warp = threadIdx.x / 32;
@@ -90,21 +107,26 @@ class WarpMma {
 
   __device__ void fetch(const typename Tile::Stage& stage, int k) {
     Fragments& fragments = fragments_[k % 2];
-    const int lane = threadIdx.x % 32, chunk = slice_ * Tile::kChunks + k / 4, panel = first_strip_ / 4;
-    const int record = F::record_at(slice_ * Tile::kChunks * kChunkColumns) + F::record_at(16 * k);
+    const int lane = threadIdx.x % 32, panel = first_strip_ / 4, column = k * F::kStepColumns;
+    const int chunk = slice_ * Tile::kChunks + column / kChunkColumns, x_row = slice_ * (kSteps / 4) + k / 4;
+    const int record = F::record_at(slice_ * Tile::kChunks * kChunkColumns) + F::record_at(column);
     constexpr int kMatrices = Tile::kWarpTokens == 8 ? 2 : 4;
     const int row = first_token_ + lane % (8 * kMatrices) / 16 * 8 + lane % 8;
-    const char* x = stage.x[chunk] + swizzled_offset(row, k % 4 * 2 + lane / 8 % 2);
+    const char* x = stage.x[x_row] + swizzled_offset(row, k % 4 * 2 + lane / 8 % 2);
 #pragma unroll
     for (int token = 0; token < Tile::kWarpTokens; token += 16) {
       load_matrices<kMatrices>(x + token * kRowBytes, fragments.x + token / 4);
     }
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) {
-      if (k % 4 == 0) codes_[i].load(stage.words[panel][chunk], first_strip_ % 4 + i);
-      if (F::starts_record(16 * k)) records_[i].load(stage.records[panel][record], first_strip_ % 4 + i);
+      if (column % kChunkColumns == 0) codes_[i].load(stage.words[panel][chunk], first_strip_ % 4 + i);
+      if (F::starts_group(column)) records_[i].load(stage.records[panel][record], first_strip_ % 4 + i);
       records_[i].fragment(codes_[i], k % 4, fragments.weights[i]);
       fragments.scales[i] = records_[i].scales();
+    }
+    if constexpr (kIsInt8) {
+      // Step 0 is fetched while the row before still needs its own scales.
+      if (k % 4 == 1) fetch_token_scales(stage.x_scales[x_row]);
     }
   }
 
@@ -112,23 +134,13 @@ class WarpMma {
     const Fragments& fragments = fragments_[k % 2];
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) {
-      float* target = Record::kScalesSums ? group_[i] : sums_[i];
-#pragma unroll
-      for (int j = 0; j < kSums; ++j) {
-        if (Record::kScalesSums && F::starts_record(16 * k)) group_[i][j] = 0;
-      }
-#pragma unroll
-      for (int j = 0; j < kSums; j += 4) mma<typename F::Mma>(fragments.weights[i], fragments.x + j / 2, target + j);
-#pragma unroll
-      for (int j = 0; j < kSums; ++j) {
-        if (Record::kScalesSums && F::starts_record((k + 1) % kSteps * 16)) {
-          sums_[i][j] = fmaf(group_[i][j], of_row(fragments.scales[i], j), sums_[i][j]);
-        }
-      }
+      if constexpr (Record::kScalesSums) multiply_group(fragments, i, k);
+      else multiply_strip(fragments, i, sums_[i]);
     }
   }
 
-  __device__ void store(const Problem& p, const Work& work, typename Tile::Partials& partials) const {
+  __device__ void store(const Problem& p, const Work& work, typename Tile::Partials& partials) {
+    TokenScales<F>(p, work.first_token + first_token_).template apply<Tile::kWarpTokens>(sums_);
 #pragma unroll
     for (int i = 0; i < Tile::kStrips; ++i) {
       const auto channels = channel_scales<F, typename Tile::Stage>(p, work, first_strip_ / 4, first_strip_ % 4 + i);
@@ -143,11 +155,45 @@ class WarpMma {
     float2 scales[Tile::kStrips];
   };
 
+  using GroupSum = cute::conditional_t<kIsInt8, uint32_t, float>;
+
+  __device__ void fetch_token_scales(const float* scales) {
+#pragma unroll
+    for (int i = 0; i < Tile::kWarpTokens / 8; ++i) {
+      token_scales_[i] = *reinterpret_cast<const float2*>(scales + first_token_ + 8 * i + threadIdx.x % 4 * 2);
+    }
+  }
+
+  template <class Sum>
+  static __device__ void multiply_strip(const Fragments& fragments, int strip, Sum* sums) {
+#pragma unroll
+    for (int j = 0; j < kSums; j += 4) mma<typename F::Mma>(fragments.weights[strip], fragments.x + j / 2, sums + j);
+  }
+
+  // A group has sums of its own, which are scaled and added to the totals after its last step.
+  __device__ void multiply_group(const Fragments& fragments, int strip, int k) {
+    auto& group = group_[strip];
+#pragma unroll
+    for (int j = 0; j < kSums; ++j) {
+      if (F::starts_group(k * F::kStepColumns)) group[j] = bit_cast<GroupSum>(kIsInt8 ? kIntegerOrigin : 0.f);
+    }
+    multiply_strip(fragments, strip, group);
+    if (!F::starts_group((k + 1) % kSteps * F::kStepColumns)) return;
+#pragma unroll
+    for (int j = 0; j < kSums; ++j) {
+      float sum = bit_cast<float>(group[j]);
+      if constexpr (kIsInt8) sum = (sum - kIntegerOrigin) * (j % 2 ? token_scales_[j / 4].y : token_scales_[j / 4].x);
+      sums_[strip][j] = fmaf(sum, of_row(fragments.scales[strip], j), sums_[strip][j]);
+    }
+  }
+
   int first_token_, first_strip_, slice_;
   typename F::Codes codes_[Tile::kStrips];
   Record records_[Tile::kStrips];
   Fragments fragments_[2];
-  float sums_[Tile::kStrips][kSums] = {}, group_[Tile::kStrips][kSums];
+  float sums_[Tile::kStrips][kSums] = {};
+  GroupSum group_[Tile::kStrips][kSums];
+  float2 token_scales_[Tile::kWarpTokens / 8];
 };
 
 template <class Tile>

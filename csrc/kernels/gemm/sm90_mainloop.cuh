@@ -12,6 +12,11 @@ struct Slice {
   int panel, chunk, record;
 };
 
+// One lane releases a stage for its whole warp. The barrier puts the other lanes' reads of the stage before that.
+__device__ inline void finish_reading() { __syncwarp(); }
+
+__device__ inline int team_strip() { return threadIdx.x / 32 % 4; }
+
 template <class F, class Stage, int Panels, int Chunks, Scaling How>
 class WarpgroupMma {
   using Record = typename F::template Record<How>;
@@ -126,14 +131,14 @@ class WarpgroupMma {
   // The i-th chunk that the batches need, if there are so many.
   __device__ void load_codes(const Stage& stage, const Slice& slice, int i, StageCodes& codes) const {
     const int chunk = i / Panels, panel = i % Panels;
-    if (chunk < Chunks) codes[chunk][panel].load(stage.words[slice.panel + panel][slice.chunk + chunk], strip());
+    if (chunk < Chunks) codes[chunk][panel].load(stage.words[slice.panel + panel][slice.chunk + chunk], team_strip());
   }
 
   __device__ void load_records(const Stage& stage, const Slice& slice) {
 #pragma unroll
     for (int i = 0; i < Panels * kRecords; ++i) {
       const int panel = i / kRecords, record = i % kRecords;
-      records_[panel][record].load(stage.records[slice.panel + panel][slice.record + record], strip());
+      records_[panel][record].load(stage.records[slice.panel + panel][slice.record + record], team_strip());
     }
   }
 
@@ -159,11 +164,6 @@ class WarpgroupMma {
     }
     cute::warpgroup_commit_batch();
   }
-
-  // One lane releases a stage for its whole warp. The barrier puts the other lanes' reads of the stage before that.
-  static __device__ void finish_reading() { __syncwarp(); }
-
-  static __device__ int strip() { return threadIdx.x / 32 % 4; }
 
   Record records_[Panels][kRecords];
   uint32_t fragments_[2][kBatchSteps][4];

@@ -1,8 +1,8 @@
 // Hopper, many tokens: pairs of blocks stay on their SMs and walk through large tiles.
 //
 // The two blocks of a cluster take adjacent channels of the same tokens; each loads half of the activations and
-// multicasts it to both. In a block, one warp loads stages, one warp per consumer warpgroup moves its output (and
-// residual) by TMA, and the consumers only multiply, so a tile is stored while the next is computed.
+// multicasts it to both. In a block, one warp loads weights and one activations, one warp per consumer warpgroup moves
+// its output (and residual) by TMA, and the consumers only multiply, so a tile is stored while the next is computed.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -10,9 +10,10 @@
 #include <cute/arch/copy_sm75.hpp>
 
 #include "gemm/epilogue.cuh"
-#include "gemm/sm90_mainloop.cuh"
+#include "gemm/sm90_byte_mainloop.cuh"
 #include "gemm/tile_schedule.cuh"
 #include "gemm/tile_weights.cuh"
+#include "gemm/token_scales.cuh"
 
 namespace dq {
 
@@ -28,10 +29,10 @@ struct PersistentTile {
   static constexpr bool kGated = Gated;
   static constexpr int kUnits = Tokens / kUnitTokens, kPanels = Panels, kOutputPanels = Panels >> Gated;
   static constexpr int kTeams = 2, kThreads = 128 * (kTeams + 1);
-  static constexpr int kLoaderRegisters = 56, kConsumerRegisters = 224;
-  using Stage = dq::Stage<F, Tokens, kTeams * Panels, 1>;
+  static constexpr int kConsumerRegisters = F::kRounded ? 232 : 224, kLoaderRegisters = 504 - 2 * kConsumerRegisters;
+  using Stage = dq::Stage<F, Tokens, kTeams * Panels, F::kRowChunks>;
   using Outputs = char[kTeams][kOutputPanels][kUnits][kUnitTokens * kRowBytes];
-  using Mma = WarpgroupMma<F, Stage, Panels, 1, Scaling::kWeights>;
+  using Mma = Mainloop<F, Stage, Panels, F::kRowChunks, Scaling::kWeights>;
 };
 
 template <class Tile>
@@ -54,7 +55,7 @@ class PersistentBlock {
 
   __device__ void init_barriers() const {
     if (threadIdx.x < p_.stages) {
-      Barrier::init(full_ + threadIdx.x, 1);
+      Barrier::init(full_ + threadIdx.x, 2);                          // for the weights and the activations
       Barrier::init(empty_ + threadIdx.x, kPair * Tile::kTeams * 4);  // a multicast overwrites both blocks' stages
     }
     if (threadIdx.x < Tile::kTeams) {
@@ -65,12 +66,11 @@ class PersistentBlock {
     cluster_sync_shared();
   }
 
-  // Run by one thread. x_end's box holds just the last tokens; the stage's rows past them are stale, and never stored.
-  __device__ void load_stages(const TensorMap& x, const TensorMap& x_end) const {
+  // Run by one thread.
+  __device__ void load_weights() const {
     auto schedule = make_schedule();
     if (!schedule.done()) {
-      TileWeights<F, Stage>(p_, work_of(make_schedule().next()))
-          .prefetch(0, min(p_.prefetch_steps, p_.chunks), *stages_);
+      TileWeights<F, Stage>(p_, work_of(make_schedule().next())).prefetch(0, min(p_.prefetch_steps, steps()), *stages_);
     }
     wait_for_previous_kernel();
     admit_next_kernel();
@@ -78,26 +78,37 @@ class PersistentBlock {
     while (!schedule.done()) {
       const Piece piece = schedule.next();
       const TileWeights<F, Stage> weights(p_, work_of(piece));
-      const int first_token = piece.first_unit * kUnitTokens;
-      const int tokens = min(piece.units * kUnitTokens, int(p_.tokens - first_token));
 #pragma unroll 1
-      for (int step = 0; step < p_.chunks; ++step, cursor.advance(p_.stages)) {
+      for (int step = 0; step < steps(); ++step, cursor.advance(p_.stages)) {
         Stage& stage = stages_[cursor.slot];
-        uint64_t* full = full_ + cursor.slot;
-        Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
-        Barrier::arrive_and_expect_tx(full, tokens * kRowBytes + weights.bytes(step));
+        uint64_t* full = reserve(cursor, weights.bytes(step));
         weights.for_each_run(step, stage, [&](auto& to, const char* from, int bytes) {
           bulk_copy(to, from, bytes, full, kEvictNormal);
         });
         // A piece of few tokens uses up stages faster than memory refills them, so its weights go to L2 early.
-        if (piece.units < Tile::kUnits) weights.prefetch(step + kAhead, min(step + kAhead + 1, p_.chunks), stage);
-#pragma unroll
-        for (int unit = 0; unit < Tile::kUnits; ++unit) {
-          const int token = unit * kUnitTokens + rank() * kBoxTokens;
-          if (token >= tokens) break;
+        // Beside 8-bit activations this thread has no registers for that.
+        if (!F::kRounded && piece.units < Tile::kUnits)
+          weights.prefetch(step + kAhead, min(step + kAhead + 1, steps()), stage);
+      }
+    }
+  }
+
+  // Run by one thread. x_end's box holds just the last tokens; the stage's rows past them are stale, and never stored.
+  __device__ void load_activations(const TensorMap& x, const TensorMap& x_end) const {
+    wait_for_previous_kernel();
+    RingCursor cursor;
+    for (auto schedule = make_schedule(); !schedule.done();) {
+      const Piece piece = schedule.next();
+      const int first_token = piece.first_unit * kUnitTokens;
+      const int tokens = min(piece.units * kUnitTokens, int(p_.tokens - first_token));
+#pragma unroll 1
+      for (int step = 0; step < steps(); ++step, cursor.advance(p_.stages)) {
+        uint64_t* full = reserve(cursor, tokens * kRowBytes);
+#pragma unroll 1
+        for (int token = rank() * kBoxTokens; token < tokens; token += kUnitTokens) {
           cute::SM90_TMA_LOAD_MULTICAST_2D::copy(token + kBoxTokens <= tokens ? &x : &x_end, full, 0b11, kEvictNormal,
-                                                 stage.x[0] + token * kRowBytes, step * kChunkColumns,
-                                                 first_token + token);
+                                                 stages_[cursor.slot].x[0] + token * kRowBytes,
+                                                 step * Stage::kChunks * kChunkColumns, first_token + token);
         }
       }
     }
@@ -149,8 +160,11 @@ class PersistentBlock {
       };
 #pragma unroll
       for (int i = 0; i < Tile::kPanels; ++i) channels(i).prefetch();
+      const TokenScales<F> token_scales(p_, piece.first_unit * kUnitTokens);
+      token_scales.prefetch(Stage::kTokens);
       with_units(piece.units, [&]<int Units>() {
-        mma.template run<Units * kUnitTokens>(ring, p_.chunks, Slice{team * Tile::kPanels});
+        mma.template run<Units * kUnitTokens>(ring, steps(), Slice{team * Tile::kPanels});
+        token_scales.template apply<Units * kUnitTokens>(mma.sums);
         float2 factors[Tile::kPanels], biases[Tile::kOutputPanels][2];
 #pragma unroll
         for (int i = 0; i < Tile::kPanels; ++i) factors[i] = product(mma.final_factors(i), channels(i).load());
@@ -168,6 +182,13 @@ class PersistentBlock {
   }
 
  private:
+  // Waits until a stage may be overwritten, and returns its barrier, which then expects so many more bytes.
+  __device__ uint64_t* reserve(const RingCursor& cursor, int bytes) const {
+    Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
+    Barrier::arrive_and_expect_tx(full_ + cursor.slot, bytes);
+    return full_ + cursor.slot;
+  }
+
   // wgmma's width is part of the instruction, so each width of piece has a main loop of its own.
   template <int Units = Tile::kUnits, class Body>
   static __device__ void with_units(int units, Body body) {
@@ -206,6 +227,7 @@ class PersistentBlock {
     }
   }
 
+  __device__ int steps() const { return ceil_div(p_.chunks, Stage::kChunks); }
   static __device__ int rank() { return blockIdx.x % kPair; }
   __device__ auto make_schedule() const { return TileSchedule<Tile::kUnits>(problem_, blockIdx.x / kPair); }
   static __device__ Work work_of(const Piece& piece) { return {piece.channel_tile * kPair + rank()}; }
@@ -238,9 +260,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kLoaderRegisters>();
-    if (warp <= Tile::kTeams && cute::elect_one_sync()) {
-      if (warp == 0) block.load_stages(x, x_end);
-      else block.move_outputs(warp - 1, out, residual);
+    if (cute::elect_one_sync()) {
+      if (warp == 0) block.load_weights();
+      else if (warp == 1) block.load_activations(x, x_end);
+      else block.move_outputs(warp - 2, out, residual);
     }
     leave_cluster();
   } else {

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
-#include "gemm/sm90_mainloop.cuh"
+#include "gemm/sm90_byte_mainloop.cuh"
 #include "gemm/tile_weights.cuh"
+#include "gemm/token_scales.cuh"
 
 namespace dq {
 
@@ -19,7 +20,7 @@ struct StreamTile {
   static constexpr int kConsumers = 128 * TeamsN * TeamsK, kThreads = kConsumers + 32, kResident = Resident;
   using Stage = dq::Stage<F, Tokens, TeamsN * Panels, TeamsK * Chunks>;
   using Partials = dq::Partials<TeamsK, Tokens, kRows>;
-  using Mma = WarpgroupMma<F, Stage, Panels, Chunks, How>;
+  using Mma = Mainloop<F, Stage, Panels, Chunks, How>;
 };
 
 template <class Tile>
@@ -77,12 +78,12 @@ class StreamBlock {
       Stage& stage = stages_[cursor.slot];
       uint64_t* full = full_ + cursor.slot;
       if (step >= steps_.first + p_.stages) Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
-      Barrier::arrive_and_expect_tx(full, Stage::kChunks * p_.tile_tokens * kRowBytes + weights.bytes(step));
+      Barrier::arrive_and_expect_tx(full, Stage::kRows * p_.tile_tokens * kRowBytes + weights.bytes(step));
       weights.for_each_run(step, stage,
                            [&](auto& to, const char* from, int bytes) { bulk_copy(to, from, bytes, full, policy); });
 #pragma unroll
-      for (int i = 0; i < Stage::kChunks; ++i) {
-        const int column = (step * Stage::kChunks + i) * kChunkColumns;
+      for (int i = 0; i < Stage::kRows; ++i) {
+        const int column = (step * Stage::kChunks + i * F::kRowChunks) * kChunkColumns;
         cute::SM90_TMA_LOAD_2D::copy(&x, full, kEvictNormal, stage.x[i], column, x_row);
       }
     }
@@ -97,9 +98,12 @@ class StreamBlock {
     for (int i = 0; i < Tile::kPanels; ++i) channel_scales<F, Stage>(p_, work, panel + i, strip).prefetch();
     wait_for_previous_kernel();
 
+    const TokenScales<F> token_scales(p_, work.first_token);
+    token_scales.prefetch(Tile::kTokens);
     typename Tile::Mma mma(p_);
     RingReader<Stage> ring(stages_, full_, empty_, p_.stages);
     mma.run(ring, steps_.count, Slice{panel, chunk, F::record_at(chunk * kChunkColumns)});
+    token_scales.template apply<Tile::kTokens>(mma.sums);
 
     const TileWriter<typename F::Output> writer(p_, work, Tile::kRows, Tile::kConsumers);
     float2 factors[Tile::kPanels];

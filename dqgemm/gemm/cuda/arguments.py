@@ -67,6 +67,12 @@ class Gather(Struct, pointers=("x", "columns", "out")):
     staged: bool
 
 
+class Rounding(Struct, pointers=("x", "columns", "out")):
+    x_stride: Int64
+    in_features: int
+    out_vectors: int
+
+
 class Dense(Struct, pointers=("words", "records", "exponent", "columns", "out")):
     out_features: int
     in_features: int

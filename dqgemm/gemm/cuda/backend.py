@@ -9,6 +9,7 @@ from dqgemm.gemm.activations import ACTIVATIONS, activate
 from dqgemm.gemm.cuda.arguments import Dense, Gather
 from dqgemm.gemm.cuda.plan import plan
 from dqgemm.gemm.cuda.problem import Gemm, Operands
+from dqgemm.gemm.cuda.rounding import bind_rounding, rounded_bytes, rounded_if_faster
 from dqgemm.gemm.cuda.tile import Launcher
 from dqgemm.gemm.cuda.variants import GATHER, dequantize_kernel, layer_kernels
 from dqgemm.quant import PackedWeight, WeightFormat, check_packed
@@ -33,7 +34,8 @@ _checked: set[tuple[object, ...]] = set()
 
 
 class Prepared(NamedTuple):
-    gather: Launcher | None  # for activations that the GEMM cannot load as they are
+    copy_x: Launcher | None  # gathers or rounds activations that the GEMM does not take as they are
+    copy_bytes: int
     gemm: Launcher
 
 
@@ -68,12 +70,13 @@ def run(
     residual: Tensor | None,
     out: Tensor,
     batch_invariant: bool,
+    input_bits: int = 16,
     spread: bool = False,
 ) -> None:
     """Writes activation(x W^T + bias) + residual to out. The caller has checked the arguments."""
     format, columns = packed.format, packed.columns
     if activation is not None and ACTIVATIONS[activation].gated and format.out_features % (2 * PANEL_ROWS):
-        return _run_ragged_gate(x, packed, bias, activation, residual, out, batch_invariant)
+        return _run_ragged_gate(x, packed, bias, activation, residual, out, batch_invariant, input_bits)
     if batch_invariant and x.numel() > MOST_INVARIANT_TOKENS * format.in_features:
         return _run_in_slices(x, packed, bias, activation, residual, out)
     words, records, exponent = weight_pointers(packed)
@@ -81,7 +84,7 @@ def run(
     index, tokens = x.get_device(), x.numel() // format.in_features
     x_pointer, out_pointer = x.data_ptr(), out.data_ptr()
     residual_pointer = 0 if residual is None else residual.data_ptr()
-    gather, gemm = _prepare(
+    copy_x, copy_bytes, gemm = _prepare(
         format,
         index,
         tokens,
@@ -95,13 +98,14 @@ def run(
         out.dtype,
         (out_pointer | residual_pointer) % 16 == 0,
         batch_invariant,
+        16 if batch_invariant else input_bits,  # whether rounding is faster depends on the batch
         spread,
     )
     stream = current_stream(index)
-    if gather:
-        gathered = x.new_empty(tokens, format.stored_columns)
-        gather(stream, x_pointer, 0 if columns is None else columns.data_ptr(), gathered.data_ptr())
-        x_pointer = gathered.data_ptr()
+    if copy_x:
+        copy = x.new_empty(copy_bytes, dtype=torch.uint8)
+        copy_x(stream, x_pointer, 0 if columns is None else columns.data_ptr(), copy.data_ptr())
+        x_pointer = copy.data_ptr()
     bias_pointer = 0 if bias is None else bias.data_ptr()
     gemm(stream, x_pointer, words, records, exponent, bias_pointer, residual_pointer, out_pointer, 0, 0)
 
@@ -132,10 +136,11 @@ def _run_ragged_gate(
     residual: Tensor | None,
     out: Tensor,
     batch_invariant: bool,
+    input_bits: int,
 ) -> None:
     """The up rows start inside a panel, where no tile can pair them with their gates: gate the float32 sums after."""
     sums = x.new_empty((*out.shape[:-1], packed.format.out_features), dtype=torch.float32)
-    run(x, packed, bias, None, None, sums, batch_invariant)
+    run(x, packed, bias, None, None, sums, batch_invariant, input_bits)
     gated = activate(sums, activation)
     out.copy_(gated if residual is None else gated.add_(residual))
 
@@ -155,31 +160,37 @@ def _prepare(
     out_dtype: torch.dtype,
     aligned_pointers: bool,
     batch_invariant: bool,
+    input_bits: int,
     spread: bool,
 ) -> Prepared:
-    _compile_ahead(format, dtype, activation, index)
+    _compile_ahead(format, dtype, activation, input_bits, index)
     gemm = Gemm(format, dtype, tokens, activation)
     strides = (residual_stride or gemm.width, out_stride or gemm.width)
     aligned = aligned_pointers and out_dtype == dtype and all(n % 8 == 0 for n in (gemm.width, *strides))
-    gemm = gemm._replace(aligned_output=aligned)
-    chosen = plan(
-        gemm._replace(tokens=ceil_div(tokens, 8) * 8), device_facts(index), wants_multistage(), batch_invariant
-    )
+    planned = gemm._replace(tokens=ceil_div(tokens, 8) * 8, aligned_output=aligned)  # fewer plans to make
+    if input_bits == 8:
+        (planned,) = rounded_if_faster((planned,), device_facts(index), wants_multistage())
+    chosen = plan(planned, device_facts(index), wants_multistage(), batch_invariant)
+    gemm = planned._replace(tokens=tokens)
 
-    x_columns, gather = format.in_features, None
-    if must_gather or x_stride % 8 or x_columns % 8:  # loads take whole vectors of 16 bytes
-        gather = _bind_gather(format, tokens, x_stride, index)
-        x_columns = x_stride = format.stored_columns
-    operands = Operands(x_columns, x_stride, *strides, bias_dtype or dtype, out_dtype != dtype, spread)
-    return Prepared(gather, chosen.bind(gemm, operands, index))
+    copy_x, copy_bytes = None, 0
+    if gemm.rounded_to:
+        copy_x, copy_bytes = bind_rounding(gemm, x_stride, index), rounded_bytes(gemm)
+    elif must_gather or x_stride % 8 or format.in_features % 8:  # loads take whole vectors of 16 bytes
+        copy_x, copy_bytes = _bind_gather(format, tokens, x_stride, index), 2 * tokens * format.stored_columns
+    x_layout = (format.stored_columns,) * 2 if copy_x else (format.in_features, x_stride)
+    operands = Operands(*x_layout, *strides, bias_dtype or dtype, out_dtype != dtype, spread)
+    return Prepared(copy_x, copy_bytes, chosen.bind(gemm, operands, index))
 
 
 @plan_cache
-def _compile_ahead(format: WeightFormat, dtype: torch.dtype, activation: str | None, index: int) -> None:
+def _compile_ahead(
+    format: WeightFormat, dtype: torch.dtype, activation: str | None, input_bits: int, index: int
+) -> None:
     """A layer's first call starts on the kernels for its other batch sizes."""
     if compiles_ahead():
         device = device_facts(index)
-        compile_ahead(layer_kernels(format, dtype, device, (activation,), wants_multistage()), device.arch)
+        compile_ahead(layer_kernels(format, dtype, device, (activation,), wants_multistage(), input_bits), device.arch)
 
 
 def _bind_gather(format: WeightFormat, tokens: int, x_stride: int, index: int) -> Launcher:

@@ -4,9 +4,9 @@ import json
 import math
 from pathlib import Path
 
-from dqgemm.gemm.cuda.problem import Gemm
+from dqgemm.gemm.cuda.problem import Encoding, Gemm
 from dqgemm.gemm.cuda.tile import RESERVED_SHARED, Constants, GemmPlan
-from dqgemm.quant.layout import PANEL_ROWS
+from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
 from dqgemm.runtime import Device, ceil_div
 
 CONSTANTS_FILE = Path(__file__).with_name("cost.json")
@@ -24,6 +24,14 @@ def slowest(softness: float, *limits: float) -> float:
 
 def weight_megabytes(gemm: Gemm) -> float:
     return gemm.format.panels * gemm.encoding.panel_bytes(gemm.chunks) / 1e6
+
+
+def byte_chunk(encoding: Encoding, tokens: int, c: Constants) -> float:
+    """What one chunk of one panel costs an SM with 8-bit activations. 8-bit codes need almost no decoding."""
+    adds_every_chunk = encoding.codec.record_span == CHUNK_COLUMNS
+    return c["byte_decode"] * (encoding.codec.bits == 4) + tokens * (
+        c["byte_multiply"] + c["byte_add"] * adds_every_chunk
+    )
 
 
 def _busy_experts_and_tiles(gemm: Gemm, tile_tokens: int) -> tuple[float, float]:
@@ -57,8 +65,12 @@ def tiled_microseconds(gemm: Gemm, plan: GemmPlan, device: Device, c: Constants)
     # What a chunk costs an SM whose teams keep it busy, and how long one team takes over it.
     scaled = not tile.scale_sums and encoding.codec.record_span > 0
     per_step = 1 / (tile.team_rows * tile.team_chunks)
-    issue = c["dequantize"] + c["scale"] * scaled + c["int8"] * (encoding.codec.bits == 8) + c["step"] * per_step
-    issue += tile.tokens * (c["multiply"] + c["read_x"] / tile.team_rows)
+    issue = c["step"] * per_step + tile.tokens * c["read_x"] / tile.team_rows
+    if encoding.is_rounded:
+        issue += byte_chunk(encoding, tile.tokens, c)
+    else:
+        decode = c["dequantize"] + c["scale"] * scaled + c["int8"] * (encoding.codec.bits == 8)
+        issue += decode + tile.tokens * c["multiply"]
     delay = c["team"] + c["team_scale"] * scaled + c["team_step"] * per_step + c["team_token"] * tile.tokens
     compute = slowest(c["overlap"], load * chunks * issue, waves * chunks / tile.teams * delay)
 
@@ -66,11 +78,12 @@ def tiled_microseconds(gemm: Gemm, plan: GemmPlan, device: Device, c: Constants)
     in_flight = min(per_sm, resident) * stages * step_bytes / 1e6
     idle = (waves > 1) * (1 - share / (waves * resident))
     losses = c["queueing"] * in_flight + c["short_runs"] / (tile.chunks * encoding.codec.bits) + c["last_wave"] * idle
-    block_megabytes = steps * (step_bytes + c["x_share"] * tile.chunks * tokens) / 1e6
+    x_rows = tile.chunks * tokens * encoding.input.itemsize / 2
+    block_megabytes = steps * (step_bytes + c["x_share"] * x_rows) / 1e6
     loading = slowest(
         c["softness"],
         experts * weight_megabytes(gemm) * c["memory"] * (1 + losses),
-        blocks * steps * (step_bytes + c["x_l2"] * tile.chunks * tokens) / 1e6 * c["l2"],
+        blocks * steps * (step_bytes + c["x_l2"] * x_rows) / 1e6 * c["l2"],
         load * block_megabytes * c["sm_memory"],
         waves * steps / max(stages - 1, 1) * c["latency"],
     )

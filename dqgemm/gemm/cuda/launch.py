@@ -9,7 +9,6 @@ from dqgemm.gemm.activations import kernel_function
 from dqgemm.gemm.cuda.arguments import PROBLEM_POINTERS, ChoiceFormat, GateFields, Problem
 from dqgemm.gemm.cuda.problem import Gemm, Operands
 from dqgemm.gemm.cuda.tile import ROW_BYTES, Tile
-from dqgemm.quant.layout import CHUNK_COLUMNS
 from dqgemm.runtime import Device, Struct, bind_kernel, device_facts
 from dqgemm.runtime.names import FLOAT_TYPES
 
@@ -55,7 +54,8 @@ class Binding(NamedTuple):
         """A box should end with the tokens: TMA fills a row with zeros more slowly than it loads one."""
         columns, stride = self.operands.x_columns, self.operands.x_stride
         shape = (columns, self.gemm.tokens if stride else 1)
-        return tensor_map("x", shape, stride or columns, (CHUNK_COLUMNS, box_tokens))
+        size = self.gemm.encoding.input.itemsize
+        return tensor_map("x", shape, stride or columns, (ROW_BYTES // size, box_tokens), size)
 
     def prefetch_steps(self) -> int:
         gemm, tile = self.gemm, self.tile
@@ -93,6 +93,6 @@ class Binding(NamedTuple):
         )
 
 
-def tensor_map(pointer: str, shape: tuple[int, int], stride: int, box: tuple[int, int]) -> _C.TensorMap:
-    """For the 16-bit matrix at one of Problem's pointers. Shape and box give the columns first."""
-    return _C.TensorMap(PROBLEM_POINTERS.index(pointer), 2, shape, (2 * stride,), box, ROW_BYTES)
+def tensor_map(pointer: str, shape: tuple[int, int], stride: int, box: tuple[int, int], size: int = 2) -> _C.TensorMap:
+    """For the matrix at one of Problem's pointers, with elements of `size` bytes. Shape and box give columns first."""
+    return _C.TensorMap(PROBLEM_POINTERS.index(pointer), size, shape, (size * stride,), box, ROW_BYTES)

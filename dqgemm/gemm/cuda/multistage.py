@@ -93,4 +93,8 @@ TILES = [
     MultistageTile( 64,        64, 1,                 4, 2, 1,        WEIGHTS, 1),
     MultistageTile(128,        64, 1,                 2, 1, 2,        WEIGHTS, 2),
 ]
+BYTE_TILES = [
+    MultistageTile( 64,        32, 2,                 4, 1, 1,        SUMS,    2),
+    MultistageTile(128,        32, 2,                 4, 1, 2,        SUMS,    1),
+]
 # fmt: on

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dqgemm.gemm.activations import is_gated, kernel_function
 from dqgemm.gemm.cuda.arguments import PersistentProblem, Waves
-from dqgemm.gemm.cuda.cost import slowest, weight_megabytes
+from dqgemm.gemm.cuda.cost import byte_chunk, slowest, weight_megabytes
 from dqgemm.gemm.cuda.launch import Binding, tensor_map
 from dqgemm.gemm.cuda.problem import Encoding, Gemm, Operands
 from dqgemm.gemm.cuda.tile import BARRIER_PAIR_BYTES, Constants, GemmPlan, Launcher, Tile, most_stages
@@ -60,9 +60,12 @@ class PersistentTile(Tile):
         (waves, shares), panels, c = self.waves(gemm, device), self.rows // PANEL_ROWS, constants
 
         def piece(units: int) -> float:
-            compute = panels * (c["dequantize"] + c["int8"] * (gemm.format.bits == 8) + c["multiply"] * units)
+            if gemm.rounded_to:
+                compute = panels * byte_chunk(gemm.encoding, units * UNIT_TOKENS, c)
+            else:
+                compute = panels * (c["dequantize"] + c["int8"] * (gemm.format.bits == 8) + c["multiply"] * units)
             ends = c["piece"] + c["store"] * panels * units
-            return gemm.chunks * slowest(c["softness"], compute, c["latency"] / stages) + ends
+            return gemm.chunks * slowest(c["softness"], compute, c["latency"] / (stages * self.chunks)) + ends
 
         tail = max(sum(map(piece, pieces)) for pieces in shares)
         whole = waves.whole_tiles // waves.workers * piece(self.tokens // UNIT_TOKENS)
@@ -92,4 +95,9 @@ class PersistentTile(Tile):
 TILES = [
     PersistentTile(tokens, team_rows, team_chunks=1, teams_n=2, teams_k=1)
     for tokens, team_rows in ((128, 128), (192, 64), (256, 64))
+]
+# Each group's sums need registers too, which leaves no room for 256 tokens.
+BYTE_TILES = [
+    PersistentTile(tokens, team_rows, team_chunks=2, teams_n=2, teams_k=1, scale_sums=True)
+    for tokens, team_rows in ((128, 128), (192, 64))
 ]

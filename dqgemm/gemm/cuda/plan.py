@@ -3,22 +3,21 @@
 import functools
 from collections.abc import Iterator
 
+from dqgemm.gemm.cuda import multistage as multistage_family
+from dqgemm.gemm.cuda import persistent, stream
 from dqgemm.gemm.cuda.cost import microseconds
-from dqgemm.gemm.cuda.multistage import TILES as MULTISTAGE_TILES
-from dqgemm.gemm.cuda.persistent import TILES as PERSISTENT_TILES
 from dqgemm.gemm.cuda.problem import Encoding, Gemm
-from dqgemm.gemm.cuda.stream import TILES as STREAM_TILES
 from dqgemm.gemm.cuda.tile import GemmPlan, Tile
 from dqgemm.runtime import Device
 
-HOPPER_TILES = (*STREAM_TILES, *PERSISTENT_TILES)
 INVARIANT_TOKENS = (1, 64, 2048)  # a batch-invariant order of summation is chosen for the best balance over these
 
 
 @functools.cache
 def tiles_for(encoding: Encoding, device: Device, multistage: bool) -> list[Tile]:
     """The tiles that can be built for this encoding and device."""
-    tiles = HOPPER_TILES if device.arch == "sm_90a" and not multistage else MULTISTAGE_TILES
+    families = (stream, persistent) if device.arch == "sm_90a" and not multistage else (multistage_family,)
+    tiles = (tile for family in families for tile in (family.BYTE_TILES if encoding.is_rounded else family.TILES))
     suited = dict.fromkeys(tile.suited_to(encoding) for tile in tiles)
     return [tile for tile in suited if tile.stage_counts(encoding, False, device)]
 
@@ -26,7 +25,9 @@ def tiles_for(encoding: Encoding, device: Device, multistage: bool) -> list[Tile
 def candidates(gemm: Gemm, device: Device, multistage: bool = False) -> Iterator[GemmPlan]:
     """Every plan that computes `gemm` correctly."""
     for tile in tiles_for(gemm.encoding, device, multistage):
-        yield from tile.plans(gemm, device)
+        # Past the end of K a stage's codes are stale. 8-bit instructions take them as they are, and 0 times NaN is NaN.
+        if not (gemm.rounded_to and gemm.format.codec.has_nan_codes and gemm.chunks % tile.chunks):
+            yield from tile.plans(gemm, device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,8 +21,12 @@ class Encoding(NamedTuple):
     codec: Codec
 
     @classmethod
-    def of(cls, codec: Codec, dtype: torch.dtype) -> "Encoding":
-        return cls(dtype, dtype, dtype, codec)
+    def of(cls, codec: Codec, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> "Encoding":
+        return cls(rounded_to or dtype, rounded_to or dtype, dtype, codec)
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.input.itemsize == 1
 
     @property
     def cpp_type(self) -> str:
@@ -48,10 +52,11 @@ class Gemm(NamedTuple):
     activation: str | None = None
     aligned_output: bool = True  # the output's and residual's rows start on 16 bytes, and are of `dtype`
     experts: int = 0
+    rounded_to: torch.dtype | None = None  # the activations' 8-bit type, if they are rounded first
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding.of(self.format.codec, self.dtype)
+        return Encoding.of(self.format.codec, self.dtype, self.rounded_to)
 
     @property
     def gated(self) -> bool:

@@ -29,6 +29,8 @@ class StreamTile(Tile):
 
     def suited_to(self, encoding: Encoding) -> Tile:
         """Small groups, 8-bit codes and scales of another dtype need more registers, so some tiles must give way."""
+        if encoding.is_rounded:
+            return self
         codec, groups = encoding.codec, encoding.records_in(self.team_chunks)
         group_sums = groups * self.team_rows * self.tokens // 128
         is_tight = self.team_rows > PANEL_ROWS and self.tokens > 16 and self.resident * self.threads > TIGHT_THREADS
@@ -95,11 +97,28 @@ TILES = [
     StreamTile( 64,        64, 2,                 2, 1, 1,        WEIGHTS, 2),
     StreamTile( 64,        64, 2,                 3, 1, 1,        WEIGHTS, 1),
     StreamTile( 64,        64, 2,                 4, 1, 1,        WEIGHTS, 1),
+    StreamTile( 80,        64, 1,                 1, 2, 1,        WEIGHTS, 2),
+    StreamTile( 80,        64, 2,                 3, 1, 1,        WEIGHTS, 1),
     StreamTile( 96,        64, 1,                 1, 2, 1,        WEIGHTS, 2),
     StreamTile( 96,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(104,        64, 2,                 1, 2, 1,        WEIGHTS, 1),
+    StreamTile(104,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(104,        64, 2,                 3, 1, 1,        WEIGHTS, 1),
     StreamTile(128,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
     StreamTile(128,        64, 2,                 1, 2, 1,        WEIGHTS, 1),
     StreamTile(128,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
     StreamTile(128,        64, 2,                 3, 1, 1,        WEIGHTS, 1),
+    StreamTile(144,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(160,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
+    StreamTile(160,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(160,        64, 1,                 3, 1, 1,        WEIGHTS, 1),
+    StreamTile(200,        64, 1,                 2, 1, 1,        WEIGHTS, 1),
+]
+BYTE_TILES = [
+    StreamTile( 64,        64, 2,                 2, 1, 1,        SUMS,    1),
+    StreamTile( 64,        64, 2,                 3, 1, 1,        SUMS,    1),
+    StreamTile(128,        64, 2,                 1, 1, 1,        SUMS,    2),
+    StreamTile(128,        64, 2,                 1, 2, 1,        SUMS,    1),
+    StreamTile(128,        64, 2,                 2, 1, 1,        SUMS,    1),
 ]
 # fmt: on

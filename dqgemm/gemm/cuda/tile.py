@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
+import torch
+
 from dqgemm.gemm.cuda.problem import Encoding, Gemm, Operands
 from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
 from dqgemm.runtime import Device, Kernel, ceil_div
 from dqgemm.runtime.names import instance
 
-ROW_BYTES = 2 * CHUNK_COLUMNS  # of one token's activations in one chunk
+ROW_BYTES = 128  # of a swizzled row of one token's activations
 BARRIER_PAIR_BYTES = 16
 RESERVED_SHARED = 1024  # bytes that the system takes for each block
 MAX_STAGES = 12
@@ -109,8 +111,9 @@ class Tile(ABC):
 
     def stage_bytes(self, encoding: Encoding) -> int:
         swizzle_period = 8 * ROW_BYTES
-        weights = ceil_div(self.weight_bytes(encoding), swizzle_period) * swizzle_period
-        return self.chunks * self.tokens * ROW_BYTES + weights
+        rows = self.tokens * self.chunks * CHUNK_COLUMNS * encoding.input.itemsize // ROW_BYTES
+        scales = 4 * rows if encoding.input == torch.int8 else 0
+        return rows * ROW_BYTES + ceil_div(self.weight_bytes(encoding) + scales, swizzle_period) * swizzle_period
 
     def epilogue_bytes(self, gated: bool) -> int:
         """Each team over K leaves float32 sums, in rows that are padded against bank conflicts."""

@@ -9,6 +9,7 @@ from dqgemm.gemm.activations import ACTIVATIONS, is_gated
 from dqgemm.gemm.cuda.arguments import Dense, Gather
 from dqgemm.gemm.cuda.plan import plan, tiles_for
 from dqgemm.gemm.cuda.problem import Encoding, Gemm
+from dqgemm.gemm.cuda.rounding import rounded_type, rounding_kernel
 from dqgemm.quant import WeightFormat, empty_packed
 from dqgemm.quant.formats import Codec, codec_class
 from dqgemm.quant.layout import PANEL_ROWS
@@ -31,21 +32,33 @@ def layer_kernels(
     device: Device,
     activations: Sequence[str | None] = (None,),
     multistage: bool = False,
+    input_bits: int = 16,
 ) -> list[Kernel]:
     """All that any call of this layer can need, the likeliest first."""
     likely = [Gemm(format, dtype, tokens, activation) for tokens in LIKELY_TOKENS for activation in activations]
     planned = [plan(gemm, device, multistage).kernel(gemm) for gemm in likely]
-    return list(dict.fromkeys(planned + codec_kernels(format.codec, dtype, device, activations, multistage)))
+    return list(
+        dict.fromkeys(planned + codec_kernels(format.codec, dtype, device, activations, multistage, input_bits))
+    )
 
 
 def codec_kernels(
-    codec: Codec, dtype: torch.dtype, device: Device, activations: Iterable[str | None], multistage: bool = False
+    codec: Codec,
+    dtype: torch.dtype,
+    device: Device,
+    activations: Iterable[str | None],
+    multistage: bool = False,
+    input_bits: int = 16,
 ) -> list[Kernel]:
     """All that layers of any shape can need. A gate that no tile can apply follows a GEMM without an activation."""
-    encoding, found = Encoding.of(codec, dtype), []
-    for activation, tile in itertools.product((None, *activations), tiles_for(encoding, device, multistage)):
-        if tile.can_gate or not is_gated(activation):
-            found += tile.kernels(encoding, device, activation)
+    encodings, found = [Encoding.of(codec, dtype)], []
+    if input_bits == 8 and (rounded_to := rounded_type(codec, device, multistage)):
+        encodings.append(Encoding.of(codec, dtype, rounded_to))
+        found.append(rounding_kernel(dtype, rounded_to))
+    for activation, encoding in itertools.product((None, *activations), encodings):
+        for tile in tiles_for(encoding, device, multistage):
+            if tile.can_gate or not is_gated(activation):
+                found += tile.kernels(encoding, device, activation)
     return list(dict.fromkeys([*found, GATHER, dequantize_kernel(codec, dtype)]))
 
 
@@ -57,6 +70,7 @@ def kernels(
     symmetric: Sequence[bool],
     scale_dtypes: Sequence[torch.dtype],
     weight_types: Sequence[str] = ("int",),
+    input_bits: int = 16,
 ) -> list[Kernel]:
     """All that layers of these formats can need, for activations of `dtypes`. A type ignores the options it lacks."""
     codecs = []
@@ -68,5 +82,9 @@ def kernels(
         packed = empty_packed(PANEL_ROWS, 1024, *scheme, centred, scale_dtype, "meta", weight_type=weight_type)
         codecs.append(packed.format.codec)
     device, pairs = typical_device(arch), itertools.product(dtypes, dict.fromkeys(codecs))
-    found = (kernel for dtype, codec in pairs for kernel in codec_kernels(codec, dtype, device, ACTIVATIONS))
+    found = (
+        kernel
+        for dtype, codec in pairs
+        for kernel in codec_kernels(codec, dtype, device, ACTIVATIONS, False, input_bits)
+    )
     return list(dict.fromkeys(found))

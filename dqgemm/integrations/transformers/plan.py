@@ -37,6 +37,7 @@ from dqgemm.integrations.transformers.steps import (
 from dqgemm.integrations.transformers.tables import plan_tables
 from dqgemm.nn import QuantLinear
 from dqgemm.nn.linear import float_weight, linear_class
+from dqgemm.nn.packed_module import PackedModule
 from dqgemm.quant import PackedWeight, dequantize
 
 # Parts that a base model has or lacks depending on its head: BERT has no pooler under its masked-LM head.
@@ -54,6 +55,7 @@ class LoadingPlan:
         self, model: Any, checkpoint: Checkpoint, conversions: Sequence[Any], recipe: Recipe, new_head: bool = False
     ) -> None:
         self.steps: list[Step] = []
+        self.input_bits = recipe.input_bits or checkpoint.input_bits
         self._model, self._reader, self._recipe = model, checkpoint.reader, recipe
         self._weights = by_model_name(checkpoint, model, conversions)  # each is removed when it gets its step
         _keep_in_float32(model)
@@ -81,6 +83,9 @@ class LoadingPlan:
         if checkpoint.is_quantized:
             with blame(checkpoint.folder):
                 check_given_options(recipe.given, self.steps[len(tables) :])
+        for module in model.modules():
+            if isinstance(module, PackedModule):
+                module.input_bits = self.input_bits
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
         packed = {step.name for step in self.steps if step.scheme}  # their biases stay in float for no such reason
         report_float_share(model, {name: reason for name, reason in reasons.items() if name not in packed})

@@ -43,7 +43,7 @@ def prepack_checkpoint(
     recipe = replace(config.recipe(), observe=meter.add)
     rewrite = Rewrite(source, out, recipe, force)
     if source.checkpoint.is_quantized:
-        config = DqgemmConfig.as_stored(rewrite.steps)
+        config = DqgemmConfig.as_stored(rewrite.plan)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         sizes = [sum(source.checkpoint.tensors[key].nbytes for key in step.keys) for step in rewrite.steps]
@@ -56,8 +56,9 @@ def prepack_checkpoint(
         if calibration is not None:
             recipe.calibrated = _packed_weights(calibrated(source, config, calibration, device, None))
         packed_bytes = write_weights(folder, tensors())
+        quantization = config.to_dict() | {"input_bits": rewrite.plan.input_bits}
         # The config is written last, so that an unfinished folder never looks like a model.
-        write_json(folder / "config.json", {**rewrite.settings(), "quantization_config": config.to_dict()})
+        write_json(folder / "config.json", {**rewrite.settings(), "quantization_config": quantization})
     source_bytes = sum(tensor.nbytes for tensor in source.checkpoint.tensors.values())
     return Summary(source_bytes, packed_bytes, len(rewrite.layers), meter.errors())
 

@@ -27,6 +27,7 @@ def from_pretrained(
     group_size: int | None = None,
     symmetric: bool | None = None,
     weight_type: str | None = None,
+    input_bits: int | None = None,
     skip: str | Iterable[str] | None = None,
     layer_bits: LayerBits | None = None,
     embedding_bits: int | None = None,
@@ -43,6 +44,8 @@ def from_pretrained(
     Args:
         bits, group_size, symmetric, weight_type: for a float checkpoint; 4, 128, False and "int" by default. A
             quantized one keeps its own codes and scales, and must agree with the options that are given.
+        input_bits: 8 allows a GPU to round the activations to 8 bits, where that is faster. By default 8 if the
+            checkpoint declares quantized activations, and otherwise 16.
         skip, layer_bits: for a float checkpoint: patterns, as in `quantize_model`.
         embedding_bits: 8 or 4, to quantize the token embeddings and the output layer of any checkpoint that has them
             in float.
@@ -56,7 +59,8 @@ def from_pretrained(
         options: go to transformers' `from_pretrained`, such as `attn_implementation`, `device_map` or a setting of
             the model's config.
     """
-    config = requested_config(bits, group_size, symmetric, weight_type, skip, layer_bits, embedding_bits)
+    choices = skip, layer_bits, embedding_bits
+    config = requested_config(bits, group_size, symmetric, weight_type, *choices, input_bits=input_bits)
     if device is not None and "device_map" in options:
         raise ValueError("pass device or device_map, not both")
     if unsupported := [key for key in options if key in _REFUSED]:
@@ -108,7 +112,7 @@ def calibrated(source: Source, config: DqgemmConfig, calibration: Any, device: A
         raise ValueError("calibration needs the float model on one device: pass device instead of this device_map")
     names = "symmetric", "weight_type", "skip", "layer_bits", "embedding_bits"
     choices = {name: getattr(config, name) for name in names}
-    choices |= {"calibration": samples, "device": None if is_whole else device}
+    choices |= {"input_bits": config.input_bits or 16, "calibration": samples, "device": None if is_whole else device}
     quantize_model(model, config.bits, config.group_size, **choices, progress=True)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model

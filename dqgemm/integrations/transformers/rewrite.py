@@ -29,7 +29,7 @@ class Rewrite:
             check_destination(self._out, place, force)
         source.generation_config()  # so that a damaged one is named now, and not copied
         self.model = source.skeleton()
-        plan = LoadingPlan(self.model, source.checkpoint, get_model_conversion_mapping(self.model), recipe)
+        self.plan = plan = LoadingPlan(self.model, source.checkpoint, get_model_conversion_mapping(self.model), recipe)
         self.steps, self.layers = plan.steps, {step.name for step in plan.steps if step.scheme}
         if not self.layers:
             raise ValueError(f"{source.folder.name} has no layers to quantize")

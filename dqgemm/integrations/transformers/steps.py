@@ -39,6 +39,7 @@ class Recipe:
     layer_bits: LayerBits = field(default_factory=dict)
     embedding_bits: int | None = None
     given: dict[str, Any] = field(default_factory=dict)  # the options that a quantized checkpoint must agree with
+    input_bits: int | None = None  # None: as the checkpoint declares
     # The matrices of the layers that are done already, in the order in which the steps pack them.
     calibrated: dict[str, list[PackedWeight]] = field(default_factory=dict)
     observe: Callable[[str, Tensor, PackedWeight], None] | None = None  # sees each float matrix and what it became

@@ -59,7 +59,8 @@ class DqgemmExpertsMethod(FusedMoEMethodBase):
         self._experts = sorted((each for each in range(self.moe.num_experts) if place(each) >= 0), key=place)
         self._share = share_of(self.moe.intermediate_size, self.moe.tp_rank, self.moe.tp_size)
         self._projections = {"w1": "gate", "w3": "up"} if self.moe.is_act_and_mul else {"w1": "up"}
-        self._inbox, self._installer = Inbox(name, inventory, self._deliver), Installer(name, "experts")
+        self._inbox = Inbox(name, inventory, self._deliver)
+        self._installer = Installer(name, "experts", inventory.reader.input_bits)
         self._stacks = Stacks(layer, inventory, self._inbox, self._experts)
         self._matrices: dict[Matrix, PackedWeight] = {}
         self._biases: dict[Matrix, Tensor] = {}

@@ -34,7 +34,8 @@ class DqgemmLinearMethod(LinearMethodBase):
 
     def __init__(self, name: str, inventory: Inventory, is_partly_float: bool) -> None:
         self._name, self._is_partly_float = name, is_partly_float
-        self._inbox, self._installer = Inbox(name, inventory, self._keep), Installer(name, "linear layers")
+        self._inbox = Inbox(name, inventory, self._keep)
+        self._installer = Installer(name, "linear layers", inventory.reader.input_bits)
         self._pieces: dict[int, Piece] = {}  # by their first row in this rank's output
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
@@ -74,16 +75,19 @@ class DqgemmLinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         pieces = layer.dqgemm
         if len(pieces) == 1:
-            return linear(x, pieces[0].packed, bias, batch_invariant=self._batch_invariant)
+            return self._multiply(x, pieces[0], bias)
         results, start = [], 0
         for piece in pieces:
             own_bias = None if bias is None else bias[start : start + piece.out_features]
             if isinstance(piece, QuantLinear):
-                results.append(linear(x, piece.packed, own_bias, batch_invariant=self._batch_invariant))
+                results.append(self._multiply(x, piece, own_bias))
             else:
                 results.append(F.linear(x, piece.weight, own_bias))
             start += piece.out_features
         return torch.cat(results, dim=-1)
+
+    def _multiply(self, x: Tensor, piece: QuantLinear, bias: Tensor | None) -> Tensor:
+        return linear(x, piece.packed, bias, batch_invariant=self._batch_invariant, input_bits=piece.input_bits)
 
     def _load(self, part: str, param: Tensor, loaded_weight: Tensor, loaded_shard_id: ShardId = None) -> None:
         if self._is_partly_float and part == "weight" and loaded_weight.dtype.itemsize > 1:

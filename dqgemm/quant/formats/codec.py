@@ -45,6 +45,7 @@ class Codec(ABC):
     fixed_group_size: ClassVar[int | None] = None
     allows_zeros: ClassVar[bool] = False
     channel_records: ClassVar[int] = 0  # at the end of a panel, holding `Scales.channels`
+    has_nan_codes: ClassVar[bool] = False  # stored weights have none, but stale shared memory may
     scales_exactly: ClassVar[bool] = False  # a code times its scale fits in 16 bits, so scaling sums would gain nothing
 
     @classmethod
@@ -112,6 +113,11 @@ class Codec(ABC):
     def zero_code(self) -> int:
         """The code of 0, where there are no zero points."""
         return 0
+
+    @property
+    def byte_types(self) -> tuple[torch.dtype, ...]:
+        """The 8-bit types that hold the codes exactly, if this packing gains from activations of those types."""
+        return ()
 
     @property
     def scale_span(self) -> int:

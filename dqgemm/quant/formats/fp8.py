@@ -16,6 +16,7 @@ class Fp8(Codec):
     name = "fp8"
     header = "formats/fp8.cuh"
     widths = (8,)
+    has_nan_codes = True
 
     @classmethod
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
@@ -28,6 +29,10 @@ class Fp8(Codec):
     @classmethod
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return decode_e4m3(codes)
+
+    @property
+    def byte_types(self) -> tuple[torch.dtype, ...]:
+        return () if self.record_span == 32 else (E4M3,)
 
     @classmethod
     def encode(cls, values: Tensor, zeros: Tensor | None, bits: int) -> Tensor:

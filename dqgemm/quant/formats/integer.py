@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dqgemm.quant.blocks import row_blocks
 from dqgemm.quant.formats.codec import Codec, Scales
+from dqgemm.quant.formats.minifloat import E4M3
 from dqgemm.quant.groups import (
     divided,
     group_count,
@@ -59,6 +60,13 @@ class Integer(Codec):
     @classmethod
     def values(cls, codes: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
         return codes.float().sub_(2 ** (bits - 1) if zeros is None else zeros)
+
+    @property
+    def byte_types(self) -> tuple[torch.dtype, ...]:
+        """Scaling sums every 32 columns would cost the whole gain. An int8 code less its zero point needs 9 bits."""
+        if self.record_span == 32 or (self.bits == 8 and self.has_zeros):
+            return ()
+        return (E4M3, torch.int8) if self.bits == 4 else (torch.int8,)
 
     @classmethod
     def encode(cls, values: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
