@@ -97,7 +97,7 @@ def assert_right(out, x, packed, bias=None, activation=None, residual=None, roun
 
     With `rounded_to`, the reference rounds x to the same 8-bit values, and the weights are exact.
     """
-    roundoff, smallest = torch.finfo(x.dtype).eps / 2, torch.finfo(x.dtype).smallest_normal
+    roundoff, smallest = torch.finfo(out.dtype).eps / 2, torch.finfo(out.dtype).smallest_normal
     if rounded_to:
         x, rounds_weights = in_stored_order(partial(rounded_inputs, dtype=rounded_to), x, packed), False
     weight, inputs = dequantize(packed).double(), x.double()

@@ -26,7 +26,7 @@ from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.decoder.network import Network
 from dqgemm.decoder.support import why_unfused
 from dqgemm.experts import kernels as experts_kernels
-from dqgemm.gemm.cuda import variants
+from dqgemm.gemm.cuda import linked, variants
 from dqgemm.quant.formats import WEIGHT_TYPES
 from dqgemm.runtime import cache, ceil_div, compile_all, compiler, device_facts, typical_device
 from dqgemm.runtime.compiler import Job
@@ -92,6 +92,9 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
         if arguments.head_size:
             kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
             kernels += decoder_kernels.kernels(dtypes)
+            kernels += linked.kernels(
+                typical_device(arch), dtypes, variants.codecs(*schemes, scale_dtypes, weight_types)
+            )
         yield from ((kernel, arch) for kernel in kernels)
 
 

@@ -1,4 +1,4 @@
-"""A block's attention on a paged KV cache: from the normed input to the output projection."""
+"""A block's attention on a paged KV cache: all between its two projections."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from dqgemm.attention import QuantizedKV, flash_attn_with_kvcache
 from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.decoder.families import Family
 from dqgemm.decoder.kernels import Norm, norm_of
-from dqgemm.decoder.projection import Projection
 from dqgemm.gemm.cpu import matrix_fields
 from dqgemm.runtime import Device, Kernel
 
@@ -35,7 +34,6 @@ class Attention:
         shape = (2, pages, PAGE_SIZE, kv_heads, features)
         cache: Any = QuantizedKV.empty(shape, kv_bits, like.device) if kv_bits else like.new_zeros(shape)
         self.cache, self.kv_bits = (cache[0], cache[1]), kv_bits
-        self.qkv, self.output = Projection(*map(module.get_submodule, family.qkv)), Projection(module.o_proj)
         self.rotary, self.scale, self.qk_norm = rotary, module.scaling, None
         if family.has_qk_norm:
             q_norm, k_norm = (norm_of(norm, family, like.dtype) for norm in (module.q_norm, module.k_norm))
@@ -44,14 +42,12 @@ class Attention:
         self.sinks = module.sinks.detach().float().clone() if family.has_sinks else None
         self.window = ((family.window(module) or 0) - 1, 0)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
-        qkv = self.qkv(x, input_bits=batch.input_bits)
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         if self.qk_norm:
             queries_and_keys = qkv[:, : self.qk_norm.gain.numel()]
             self.qk_norm(queries_and_keys, out=queries_and_keys)
         is_cpu_step = not (qkv.is_cuda or self.kv_bits) and len(batch.lengths) == len(qkv)
-        attended = self._step_on_cpu(qkv, batch) if is_cpu_step else self._attend(qkv, batch)
-        return self.output(attended, residual, residual, input_bits=batch.input_bits)
+        return self._step_on_cpu(qkv, batch) if is_cpu_step else self._attend(qkv, batch)
 
     def _attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         q, k, v = qkv.view(len(batch.lengths), -1, sum(self.heads), self.cache[0].shape[-1]).split(self.heads, 2)
@@ -85,7 +81,5 @@ class Attention:
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         (heads, kv_heads, _), features = self.heads, self.cache[0].shape[-1]
         yield from model_kernels(device, dtype, heads, kv_heads, features, kv_bits=self.kv_bits, paged_cache=True)
-        yield from self.qkv.kernels(dtype, device)
         if self.qk_norm:
             yield from self.qk_norm.kernels(dtype, device)
-        yield from self.output.kernels(dtype, device)

@@ -1,6 +1,7 @@
 """A transformers model's arithmetic on our kernels, with a paged KV cache."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,22 +18,10 @@ from dqgemm.experts.cuda import experts_kernels
 from dqgemm.experts.kernels import CHOOSE_EXPERTS, score_kernel
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
+from dqgemm.gemm.cuda import linked
+from dqgemm.gemm.cuda.linked import HalfNormed, NextNorm
 from dqgemm.nn import QuantEmbedding, QuantLinear
-from dqgemm.runtime import Device, Kernel, wants_multistage
-
-
-class Mlp:
-    def __init__(self, module: Any, family: Family) -> None:
-        activation = gated_activation(module.get_submodule(family.activation))
-        self.gate_up = Projection(*map(module.get_submodule, family.gate_up), activation=activation)
-        self.down = Projection(module.down_proj)
-
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
-        return self.down(self.gate_up(x, input_bits=batch.input_bits), residual, residual, input_bits=batch.input_bits)
-
-    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
-        yield from self.gate_up.kernels(dtype, device)
-        yield from self.down.kernels(dtype, device)
+from dqgemm.runtime import Device, Kernel, device_facts, wants_multistage
 
 
 class RoutedMlp:
@@ -41,8 +30,7 @@ class RoutedMlp:
         bias = None if bias is None else bias.detach().float()
         self.router, self.experts = Router(addressable(weight, dtype), top_k, normalized, bias), experts.mixture
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
-        """The experts' kernels cannot add to a residual."""
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         experts = self.experts._replace(input_bits=max(batch.input_bits, self.experts.input_bits))
         return run_experts(x, experts, *self.router(x))
 
@@ -51,23 +39,45 @@ class RoutedMlp:
         yield from experts_kernels(self.experts, dtype, device, wants_multistage())
 
 
-Mixture = RoutedMlp  # its name in pickles from release 0.1
+Mixture = Mlp = RoutedMlp  # pickles from release 0.1 name these, but a Decoder builds them anew
+
+# What a branch leaves to the next: something to add to the residual, or that one's norm already begun, or nothing.
+Pending = Tensor | HalfNormed | None
 
 
 class Branch(NamedTuple):
-    """Half a block: what it adds to the residual is after(work(before(residual)))."""
+    """Half a block. It adds to the residual what these steps, in their order, make of it."""
 
     before: Norm
-    work: Attention | Mlp | RoutedMlp
+    first: Projection | None
+    work: Attention | RoutedMlp | None
+    last: Projection | None
     after: Norm | None
 
-    def __call__(self, residual: Tensor, pending: Tensor | None, batch: Batch) -> Tensor | None:
-        """`pending` has yet to be added to the residual. So has the result, unless a GEMM's epilogue could do that."""
-        x = self.before(residual, pending)
-        if self.after:
-            return self.after(self.work(x, None, batch))
-        result = self.work(x, residual, batch)
-        return None if result is residual else result
+    def __call__(self, residual: Tensor, pending: Pending, batch: Batch, linked_to: "Branch | None") -> Pending:
+        x: Any = pending if isinstance(pending, HalfNormed) else self.before(residual, pending)
+        if self.first:
+            x = self.first(x, input_bits=batch.input_bits)
+        if self.work:
+            x = self.work(x, batch)
+        if self.last and not self.after:
+            return self._add_last(self.last, x, residual, batch, linked_to)
+        if self.last:
+            x = self.last(x, input_bits=batch.input_bits)
+        return self.after(x) if self.after else x
+
+    def can_link_to(self, following: "Branch", dtype: torch.dtype, device: Device) -> bool:
+        """Whether the GEMMs on both sides of the following branch's norm can do its work."""
+        return not self.after and all(gemm and gemm.can_link(dtype, device) for gemm in (self.last, following.first))
+
+    def _add_last(
+        self, last: Projection, x: Tensor, residual: Tensor, batch: Batch, linked_to: "Branch | None"
+    ) -> Pending:
+        if linked_to and linked_to.first:
+            later = linked_to.first.parts[0].packed.words if isinstance(self.work, Attention) else None
+            return last.add_and_start_norm(x, residual, NextNorm(*linked_to.before, later))
+        last(x, residual, residual, input_bits=batch.input_bits)
+        return None
 
 
 class Network:
@@ -91,24 +101,39 @@ class Network:
             norms: list[Any] = [name and norm_of(layer.get_submodule(name), family, dtype) for name in family.norms]
             tables = rotary(layer.self_attn.layer_type) if family.rotary_by_layer_type else rotary()
             attention = Attention(layer.self_attn, family, tables, pages, kv_bits)
-            mlp = _mlp(layer.mlp, family, dtype)
-            self.branches += Branch(norms[0], attention, norms[1]), Branch(norms[2], mlp, norms[3])
+            qkv, output = (
+                Projection(*map(layer.self_attn.get_submodule, family.qkv)),
+                Projection(layer.self_attn.o_proj),
+            )
+            self.branches.append(Branch(norms[0], qkv, attention, output, norms[1]))
+            self.branches.append(Branch(norms[2], *_mlp(layer.mlp, family, dtype), norms[3]))
         self.final_norm, self.head = norm_of(body.norm, family, dtype), _output_layer(model.lm_head)
         self.hidden_size: int = body.config.hidden_size
         self.vocabulary: int = model.lm_head.out_features
 
     def hidden_states(self, residual: Tensor, batch: Batch) -> Tensor:
         """The output layer's input for the embedded tokens [requests x new tokens, hidden], which are overwritten."""
-        pending = None
-        for branch in self.branches:
-            pending = branch(residual, pending, batch)
+        links = {}
+        if residual.is_cuda and len(residual) <= linked.MOST_TOKENS:
+            links = self._links(device_facts(residual.get_device()))
+        pending: Any = None
+        for place, branch in enumerate(self.branches):
+            pending = branch(residual, pending, batch, links.get(place))
         return self.final_norm(residual, pending)
 
     def kernels(self, device: Device) -> list[Kernel]:
         """All that a batch of any size can need."""
         parts: list[Any] = [part for branch in self.branches for part in branch if part]
         parts += [self.final_norm, self.head] if isinstance(self.head, Projection) else [self.final_norm]
-        return list(dict.fromkeys(kernel for part in parts for kernel in part.kernels(self.dtype, device)))
+        kernels = [kernel for part in parts for kernel in part.kernels(self.dtype, device)]
+        gemms = [gemm for place, to in self._links(device).items() for gemm in (self.branches[place].last, to.first)]
+        kernels += (kernel for gemm in gemms if gemm for kernel in gemm.linked_kernels(device))
+        return list(dict.fromkeys(kernels))
+
+    def _links(self, device: Device) -> dict[int, Branch]:
+        """By their places, the branches that can start the following one's norm; and that one."""
+        pairs = enumerate(itertools.pairwise(self.branches))
+        return {place: second for place, (first, second) in pairs if first.can_link_to(second, self.dtype, device)}
 
 
 def _lookup(embedding: Any, family: Family) -> Callable[..., Tensor]:
@@ -118,10 +143,17 @@ def _lookup(embedding: Any, family: Family) -> Callable[..., Tensor]:
     return lambda ids, out=None: embedding.forward(ids) if out is None else out.copy_(embedding.forward(ids))
 
 
-def _mlp(module: Any, family: Family, dtype: torch.dtype) -> Mlp | RoutedMlp:
+def _mlp(
+    module: Any, family: Family, dtype: torch.dtype
+) -> tuple[Projection | None, RoutedMlp | None, Projection | None]:
     if family.routing and "experts" in module._modules:  # a mixture may have some dense blocks
-        return RoutedMlp(module.experts, family.routing(module), dtype)
-    return Mlp(module, family)
+        return None, RoutedMlp(module.experts, family.routing(module), dtype), None
+    activation = gated_activation(module.get_submodule(family.activation))
+    return (
+        Projection(*map(module.get_submodule, family.gate_up), activation=activation),
+        None,
+        Projection(module.down_proj),
+    )
 
 
 def _output_layer(layer: Any) -> Callable[..., Tensor]:

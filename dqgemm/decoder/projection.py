@@ -10,9 +10,12 @@ from torch import Tensor
 
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import ACTIVATIONS, output_width
+from dqgemm.gemm.cuda import linked
+from dqgemm.gemm.cuda.linked import HalfNormed, NextNorm
 from dqgemm.gemm.cuda.variants import layer_kernels
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight
+from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.quant.shards import can_stack_panels, stack_panels
 from dqgemm.runtime import Device, Kernel, wants_multistage
 
@@ -39,9 +42,13 @@ class Projection:
         self.parts = [_merge(layers)] if _can_merge(layers) else [_merge([layer]) for layer in layers]
 
     def __call__(
-        self, x: Tensor, out: Tensor | None = None, residual: Tensor | None = None, *, input_bits: int = 16
+        self, x: Tensor | HalfNormed, out: Tensor | None = None, residual: Tensor | None = None, *, input_bits: int = 16
     ) -> Tensor:
         """Only a single GEMM takes a residual, which may be `out`. x is rounded only if `input_bits` allows it too."""
+        if isinstance(x, HalfNormed):
+            out = x.weighted.new_empty(len(x.weighted), self.width) if out is None else out
+            linked.run(x, *self.parts[0][:2], self.activation, residual, out)
+            return out
         out = x.new_empty(len(x), self.width) if out is None else out
         multiply = partial(_multiply, x, input_bits)
         if len(self.parts) == 1:
@@ -53,6 +60,17 @@ class Projection:
         for part, columns in zip(self.parts, out.split(widths, 1), strict=True):
             multiply(part, None, None, columns)
         return out
+
+    def add_and_start_norm(self, x: Tensor, residual: Tensor, norm: NextNorm) -> HalfNormed | None:
+        return linked.run(x, *self.parts[0][:2], self.activation, residual, residual, norm)
+
+    def can_link(self, dtype: torch.dtype, device: Device) -> bool:
+        """Whether it can start a norm, and finish one."""
+        is_plain = len(self.parts) == 1 and self.width % PANEL_ROWS == 0
+        return is_plain and linked.can_link(self.parts[0].packed, dtype, device)
+
+    def linked_kernels(self, device: Device) -> list[Kernel]:
+        return linked.layer_kernels(self.parts[0].packed.format, self.activation, device)
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
         activation = self.activation

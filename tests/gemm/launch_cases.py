@@ -14,7 +14,7 @@ from dqgemm.experts import cuda as experts
 from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.gemm.activations import Gate
-from dqgemm.gemm.cuda import backend, multistage, persistent, stream
+from dqgemm.gemm.cuda import backend, linked, multistage, persistent, stream
 from dqgemm.gemm.cuda.tile import GemmPlan
 from dqgemm.quant import QuantizedWeight, empty_packed
 from tests.runtime.mock_gpu import AMPERE, HOPPER, Map
@@ -70,6 +70,22 @@ def test_stream(gpu, monkeypatch):
     assert launched.arguments == fields | own
     assert shape_of(launched) == ((11 * 3 * 4, 1), 288, 4, 5 * (17 * 1024 + 16))
     assert launched.maps == [matrix_map(x, 25)]
+
+
+def test_linked(gpu, monkeypatch):
+    monkeypatch.setattr(linked, "plan", lambda *_: GemmPlan(linked.LinkedTile(8, 64, 2, 1, 1), splits=2, stages=3))
+    packed, later = empty_packed(N, 2560, 4, 128, False, BF16), torch.empty(1 << 20, dtype=torch.uint8)
+    x = linked.HalfNormed(torch.empty(3, 2560, dtype=BF16), torch.empty(3, 40), 0.25)
+    (residual, out), gain = torch.empty(2, 3, N, dtype=BF16), torch.empty(N, dtype=BF16)
+    result = linked.run(x, packed, None, None, residual, out, linked.NextNorm(gain, 0.5, later))
+    (launched,) = gpu.launches()
+    gemm = weight_pointers(packed) | pointers(x=x.weighted, residual=residual, out=out)
+    assert gemm.items() <= launched.arguments.pop("gemm").items()
+    links = pointers(squares=x.squares, gain=gain, weighted=result.weighted, out_squares=result.squares, later=later)
+    pace = {"later_pieces": 256, "later_stride": 4096, "pause": linked.LATER_CYCLES // 6}
+    assert launched.arguments == links | pace | {"epsilon": 0.25}
+    assert (result.squares.shape, result.epsilon) == ((3, PANELS), 0.5)
+    assert launched.grid == (2 * PANELS, 1) and launched.maps == [matrix_map(x.weighted, 3)]
 
 
 def test_persistent(gpu, monkeypatch):

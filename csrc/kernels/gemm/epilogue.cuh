@@ -97,10 +97,18 @@ class TileWriter {
     for (int i = 0; i < 4; ++i) biases_[i] = load_biases(p, work.expert, channel_ + i);
   }
 
+  __device__ int channel() const { return channel_; }
+
   // Writes share `share` of `shares`. sum_at(token, row) gives four rows' sums. Batch tokens are read before any is
   // written, because the output may be the residual, and the compiler would otherwise wait for each in turn.
   template <int Batch, class Sum>
   __device__ void write(int share, int shares, Sum sum_at) const {
+    write<Batch>(share, shares, sum_at, [](int, float4) {});
+  }
+
+  // The same, and stored(token, values) sees each result.
+  template <int Batch, class Sum, class Stored>
+  __device__ void write(int share, int shares, Sum sum_at, Stored stored) const {
     if (channel_ >= p_.width) return;
     const int stride = shares * tokens_at_once_;
     for (int first = share * tokens_at_once_ + token_; first < work_.tokens; first += Batch * stride) {
@@ -116,7 +124,9 @@ class TileWriter {
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
         if (first + i * stride >= work_.tokens) break;
-        store(first + i * stride, finish_four(sums[i], ups[i], residuals[i]));
+        const float4 values = finish_four(sums[i], ups[i], residuals[i]);
+        store(first + i * stride, values);
+        stored(first + i * stride, values);
       }
     }
   }

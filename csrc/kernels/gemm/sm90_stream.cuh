@@ -23,6 +23,15 @@ struct StreamTile {
   using Mma = Mainloop<F, Stage, Panels, Chunks, How>;
 };
 
+// What a block's consumers do for the kernels around it: here, nothing. sm90_linked.cuh has the alternative.
+struct NoLinks {
+  __device__ void prefetch(const Work&) const {}
+  __device__ void find_factors(const Work&, float*) const {}
+  __device__ void load_gains(int) const {}
+  __device__ float4 scaled(int, float4 sums) const { return sums; }
+  __device__ void pass_on(int64_t, int, float4) const {}
+};
+
 template <class Tile>
 class StreamBlock {
   using F = typename Tile::F;
@@ -90,14 +99,17 @@ class StreamBlock {
     admit_next_kernel();  // not earlier, or its prefetch would compete with this kernel's loads
   }
 
-  __device__ void consume(const Work& work, int team) const {
+  template <class Links>
+  __device__ void consume(const Work& work, int team, Links links) const {
     const int team_n = team % Tile::kTeamsN, team_k = team / Tile::kTeamsN;
     const int panel = team_n * Tile::kPanels, chunk = team_k * Tile::kChunks, strip = threadIdx.x / 32 % 4;
     Tile::Mma::prefetch(p_);
 #pragma unroll
     for (int i = 0; i < Tile::kPanels; ++i) channel_scales<F, Stage>(p_, work, panel + i, strip).prefetch();
+    links.prefetch(work);
     wait_for_previous_kernel();
 
+    links.find_factors(work, reinterpret_cast<float*>(empty_ + p_.stages));
     const TokenScales<F> token_scales(p_, work.first_token);
     token_scales.prefetch(Tile::kTokens);
     typename Tile::Mma mma(p_);
@@ -106,6 +118,7 @@ class StreamBlock {
     token_scales.template apply<Tile::kTokens>(mma.sums);
 
     const TileWriter<typename F::Output> writer(p_, work, Tile::kRows, Tile::kConsumers);
+    links.load_gains(writer.channel());
     float2 factors[Tile::kPanels];
 #pragma unroll
     for (int i = 0; i < Tile::kPanels; ++i) {
@@ -120,14 +133,17 @@ class StreamBlock {
     if (p_.splits > 1) cluster_sync_shared();
     else cutlass::arch::NamedBarrier::sync(Tile::kConsumers, 0);
     constexpr int kBatch = write_batch(Tile::kTokens, Tile::kRows, Tile::kConsumers);
-    writer.template write<kBatch>(split_, p_.splits, [&](int token, int row) {
+    const auto sum_at = [&](int token, int row) {
       if (p_.splits == 1) return partials_.sum(token, row);
       float4 total = in_block(0, partials_).sum(token, row);
       add(total, in_block(1, partials_).sum(token, row));
 #pragma unroll 1
       for (int rank = 2; rank < p_.splits; ++rank) add(total, in_block(rank, partials_).sum(token, row));
       return total;
-    });
+    };
+    writer.template write<kBatch>(
+        split_, p_.splits, [&](int token, int row) { return links.scaled(token, sum_at(token, row)); },
+        [&](int token, float4 values) { links.pass_on(work.first_token + token, writer.channel(), values); });
   }
 
  private:
@@ -144,9 +160,8 @@ class StreamBlock {
   const Steps steps_;
 };
 
-template <class Tile, class Planned>
-__global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
-    sm90_stream(const __grid_constant__ Problem p, const __grid_constant__ TensorMap x) {
+template <class Tile, class Planned, class Links>
+__device__ void run_stream_block(const Problem& p, const TensorMap& x, Links links) {
   static_assert(Planned::kStage == sizeof(typename Tile::Stage) &&
                 Planned::kEpilogue == sizeof(typename Tile::Partials));
   extern __shared__ __align__(1024) char shared[];
@@ -159,13 +174,19 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
 
   const int warp = warp_index();
   if (warp < Tile::kConsumers / 32) {
-    block.consume(work, warp / 4);
+    block.consume(work, warp / 4, links);
   } else {
     if (cute::elect_one_sync()) block.produce(work, x);
     __syncwarp();
     if (p.splits > 1) cluster_sync_shared();  // every thread of the cluster takes part
   }
   if (p.splits > 1) leave_cluster();
+}
+
+template <class Tile, class Planned>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
+    sm90_stream(const __grid_constant__ Problem p, const __grid_constant__ TensorMap x) {
+  run_stream_block<Tile, Planned>(p, x, NoLinks());
 }
 
 }  // namespace dq

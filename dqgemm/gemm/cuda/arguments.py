@@ -3,6 +3,7 @@
 from dqgemm.runtime import Int64, Struct
 
 PROBLEM_POINTERS = ("x", "words", "records", "exponent", "bias", "residual", "out", "routes", "workspace")
+LINKED_POINTERS = ("squares", "gain", "weighted", "out_squares", "later")
 
 
 class ChoiceFormat(Struct):
@@ -58,6 +59,14 @@ class Waves(Struct):
 class PersistentProblem(Struct):
     gemm: Problem
     waves: Waves
+
+
+class LinkedProblem(Struct, pointers=LINKED_POINTERS):
+    gemm: Problem
+    epsilon: float
+    later_pieces: int
+    later_stride: int
+    pause: int
 
 
 class Gather(Struct, pointers=("x", "columns", "out")):

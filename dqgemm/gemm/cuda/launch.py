@@ -50,12 +50,13 @@ class Binding(NamedTuple):
             shared_bytes = max(shared_bytes, device.shared_per_sm // (share + 1))
         return bind_kernel(kernel, self.device_index, (blocks, 1), tile.threads, arguments, shared_bytes, cluster, maps)
 
-    def x_map(self, box_tokens: int) -> _C.TensorMap:
+    def x_map(self, box_tokens: int, pointers_before: int = 0) -> _C.TensorMap:
         """A box should end with the tokens: TMA fills a row with zeros more slowly than it loads one."""
         columns, stride = self.operands.x_columns, self.operands.x_stride
         shape = (columns, self.gemm.tokens if stride else 1)
         size = self.gemm.encoding.input.itemsize
-        return tensor_map("x", shape, stride or columns, (ROW_BYTES // size, box_tokens), size)
+        place, box = pointers_before + PROBLEM_POINTERS.index("x"), (ROW_BYTES // size, box_tokens)
+        return _C.TensorMap(place, size, shape, (size * (stride or columns),), box, ROW_BYTES)
 
     def prefetch_steps(self) -> int:
         gemm, tile = self.gemm, self.tile
@@ -93,6 +94,6 @@ class Binding(NamedTuple):
         )
 
 
-def tensor_map(pointer: str, shape: tuple[int, int], stride: int, box: tuple[int, int], size: int = 2) -> _C.TensorMap:
-    """For the matrix at one of Problem's pointers, with elements of `size` bytes. Shape and box give columns first."""
-    return _C.TensorMap(PROBLEM_POINTERS.index(pointer), size, shape, (size * stride,), box, ROW_BYTES)
+def tensor_map(pointer: str, shape: tuple[int, int], stride: int, box: tuple[int, int]) -> _C.TensorMap:
+    """For the 16-bit matrix at one of Problem's pointers. Shape and box give columns first."""
+    return _C.TensorMap(PROBLEM_POINTERS.index(pointer), 2, shape, (2 * stride,), box, ROW_BYTES)

@@ -63,9 +63,7 @@ class StreamTile(Tile):
 
     def kernel(self, encoding: Encoding, stages: int, activation: str | None) -> Kernel:
         """One binary serves every depth and activation."""
-        team, teams = (self.team_rows // PANEL_ROWS, self.team_chunks), (self.teams_n, self.teams_k)
-        shape = instance("StreamTile", encoding.cpp_type, self.tokens, *team, *teams, self._scaling, self.resident)
-        return self._kernel("sm90_stream", shape, encoding, False, Problem)
+        return self._kernel("sm90_stream", self._shape(encoding), encoding, False, Problem)
 
     def bind(self, gemm: Gemm, splits: int, stages: int, operands: Operands, index: int) -> Launcher:
         binding = Binding(gemm, self, splits, stages, operands, index)
@@ -74,6 +72,10 @@ class StreamTile(Tile):
         prefetches = not gemm.experts or (operands.has_routes_early and blocks <= 2 * binding.device.sm_count)
         problem = binding.problem(binding.prefetch_steps() if prefetches else 0)
         return binding.launch(blocks, problem, splits, [binding.x_map(binding.tile_tokens)])
+
+    def _shape(self, encoding: Encoding) -> str:
+        team, teams = (self.team_rows // PANEL_ROWS, self.team_chunks), (self.teams_n, self.teams_k)
+        return instance("StreamTile", encoding.cpp_type, self.tokens, *team, *teams, self._scaling, self.resident)
 
 
 # fmt: off
@@ -120,5 +122,6 @@ BYTE_TILES = [
     StreamTile(128,        64, 2,                 1, 1, 1,        SUMS,    2),
     StreamTile(128,        64, 2,                 1, 2, 1,        SUMS,    1),
     StreamTile(128,        64, 2,                 2, 1, 1,        SUMS,    1),
+    StreamTile(136,        64, 2,                 2, 1, 1,        SUMS,    1),
 ]
 # fmt: on

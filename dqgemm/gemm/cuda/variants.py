@@ -72,19 +72,31 @@ def kernels(
     weight_types: Sequence[str] = ("int",),
     input_bits: int = 16,
 ) -> list[Kernel]:
-    """All that layers of these formats can need, for activations of `dtypes`. A type ignores the options it lacks."""
-    codecs = []
+    """All that layers of these formats can need, for activations of `dtypes`."""
+    device = typical_device(arch)
+    pairs = itertools.product(dtypes, codecs(bits, group_sizes, symmetric, scale_dtypes, weight_types))
+    found = (
+        kernel
+        for dtype, codec in pairs
+        for kernel in codec_kernels(codec, dtype, device, ACTIVATIONS, False, input_bits)
+    )
+    return list(dict.fromkeys(found))
+
+
+def codecs(
+    bits: Sequence[int],
+    group_sizes: Sequence[int],
+    symmetric: Sequence[bool],
+    scale_dtypes: Sequence[torch.dtype],
+    weight_types: Sequence[str],
+) -> list[Codec]:
+    """Those of every combination. A type ignores the options that it lacks."""
+    found = []
     for weight_type, width, size, centred, scale_dtype in itertools.product(
         weight_types, bits, group_sizes, symmetric, scale_dtypes
     ):
         kind = codec_class(weight_type)
         scheme = (width if len(kind.widths) > 1 else kind.widths[0], kind.fixed_group_size or size)
         packed = empty_packed(PANEL_ROWS, 1024, *scheme, centred, scale_dtype, "meta", weight_type=weight_type)
-        codecs.append(packed.format.codec)
-    device, pairs = typical_device(arch), itertools.product(dtypes, dict.fromkeys(codecs))
-    found = (
-        kernel
-        for dtype, codec in pairs
-        for kernel in codec_kernels(codec, dtype, device, ACTIVATIONS, False, input_bits)
-    )
+        found.append(packed.format.codec)
     return list(dict.fromkeys(found))

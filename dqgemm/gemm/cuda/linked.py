@@ -1,0 +1,151 @@
+"""A decode step's GEMMs on Hopper, which share out the norms between them (csrc/kernels/gemm/sm90_linked.cuh)."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dqgemm.gemm.cuda.arguments import LINKED_POINTERS, LinkedProblem
+from dqgemm.gemm.cuda.backend import weight_pointers
+from dqgemm.gemm.cuda.cost import microseconds
+from dqgemm.gemm.cuda.launch import Binding
+from dqgemm.gemm.cuda.plan import tiles_for
+from dqgemm.gemm.cuda.problem import Encoding, Gemm, Operands
+from dqgemm.gemm.cuda.stream import StreamTile
+from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
+from dqgemm.quant import PackedWeight, WeightFormat
+from dqgemm.quant.formats import Codec
+from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
+from dqgemm.runtime import Device, Kernel, ceil_div, current_stream, device_facts, plan_cache, wants_multistage
+
+DTYPE = torch.bfloat16
+MOST_TOKENS = 64
+PLANNED_TOKENS = range(8, MOST_TOKENS + 1, 8)
+
+# With more tokens than this, attention keeps memory busy by itself.
+MOST_PREFETCHING_TOKENS = 4
+LATER_PIECE_BYTES = 4096
+LATER_BYTES = 16e6
+LATER_CYCLES = 8000
+PREFETCHES_ALL = True
+
+
+class HalfNormed(NamedTuple):
+    """A norm's result, but for each token's factor."""
+
+    weighted: Tensor  # the norm's input times its gains
+    squares: Tensor  # float32 [tokens, panels]: sums of the input's squares
+    epsilon: float
+
+
+class NextNorm(NamedTuple):
+    gain: Tensor
+    epsilon: float
+    later: Tensor | None = None  # the words of the GEMM after it, if memory idles before this one
+
+
+class LinkedTile(StreamTile):
+    def shared_bytes(self, encoding: Encoding, gated: bool, stages: int) -> int:
+        """Each token's factor follows the barriers."""
+        return super().shared_bytes(encoding, gated, stages) + 4 * self.tokens
+
+    def kernel(self, encoding: Encoding, stages: int, activation: str | None) -> Kernel:
+        return self._kernel("sm90_linked", self._shape(encoding), encoding, False, LinkedProblem)
+
+
+def can_link(packed: PackedWeight, dtype: torch.dtype, device: Device) -> bool:
+    """Whether `run` takes this weight. A gated one also needs whole panels in each half."""
+    rows, columns = packed.format[:2]
+    is_whole = rows % PANEL_ROWS == columns % CHUNK_COLUMNS == 0 and packed.format.stored_columns == columns
+    return has_kernels(dtype, device) and is_whole and packed.columns is None
+
+
+def has_kernels(dtype: torch.dtype, device: Device) -> bool:
+    return dtype == DTYPE and device.arch == "sm_90a" and not wants_multistage()
+
+
+def run(
+    x: Tensor | HalfNormed,
+    packed: PackedWeight,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    out: Tensor,
+    norm: NextNorm | None = None,
+) -> HalfNormed | None:
+    """Writes activation(x W^T + bias) + residual to out, and starts `norm` on that. All tensors are contiguous."""
+    x, squares, epsilon = x if isinstance(x, HalfNormed) else (x, None, 0.0)
+    index, tokens = x.get_device(), len(x)
+    gain, later = (norm.gain, norm.later) if norm else (None, None)
+    result = norm and HalfNormed(
+        out.new_empty(out.shape), out.new_empty(tokens, packed.format.panels, dtype=torch.float32), norm.epsilon
+    )
+    later_bytes = 0 if later is None else later.nbytes
+    launch = _prepare(
+        packed.format, index, tokens, None if bias is None else bias.dtype, activation, epsilon, later_bytes
+    )
+    links = _addresses(squares, gain, *(result or (None, None))[:2], later)
+    launch(
+        current_stream(index), *links, x.data_ptr(), *weight_pointers(packed), *_addresses(bias, residual, out), 0, 0
+    )
+    return result
+
+
+def layer_kernels(format: WeightFormat, activation: str | None, device: Device) -> list[Kernel]:
+    gemms = (Gemm(format, DTYPE, tokens, activation) for tokens in PLANNED_TOKENS)
+    return list(dict.fromkeys(plan(gemm, device).kernel(gemm) for gemm in gemms))
+
+
+def kernels(device: Device, dtypes: Sequence[torch.dtype], codecs: Sequence[Codec]) -> list[Kernel]:
+    """All that layers of any shape can need."""
+    encodings = [Encoding.of(codec, dtype) for codec in codecs for dtype in dtypes if has_kernels(dtype, device)]
+    return [tile.kernel(encoding, 0, None) for encoding in encodings for tile in tiles(encoding, device)]
+
+
+@functools.cache
+def tiles(encoding: Encoding, device: Device) -> list[LinkedTile]:
+    narrow = (tile for tile in tiles_for(encoding, device, False) if tile.tokens <= MOST_TOKENS)
+    return [LinkedTile(*dataclasses.astuple(tile)) for tile in narrow]
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(gemm: Gemm, device: Device) -> GemmPlan:
+    plans = (plan for tile in tiles(gemm.encoding, device) for plan in tile.plans(gemm, device))
+    return min(plans, key=lambda plan: microseconds(gemm, plan, device))
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+@plan_cache
+def _prepare(
+    format: WeightFormat,
+    index: int,
+    tokens: int,
+    bias_dtype: torch.dtype | None,
+    activation: str | None,
+    epsilon: float,
+    later_bytes: int,
+) -> Launcher:
+    gemm = Gemm(format, DTYPE, tokens, activation)
+    chosen = plan(gemm._replace(tokens=ceil_div(tokens, 8) * 8), device_facts(index))
+    operands = Operands(
+        format.in_features, format.in_features, gemm.width, gemm.width, bias_dtype or DTYPE, spread=True
+    )
+    binding = Binding(gemm, *chosen, operands, index)
+    blocks = binding.tiles * chosen.splits
+    prefetches = later_bytes > 0 and tokens <= MOST_PREFETCHING_TOKENS
+    pieces = int(min(LATER_BYTES, later_bytes)) // LATER_PIECE_BYTES * prefetches
+    arguments = LinkedProblem(
+        gemm=binding.problem(chosen.tile.steps(gemm) if prefetches and PREFETCHES_ALL else binding.prefetch_steps()),
+        epsilon=epsilon,
+        later_pieces=pieces,
+        later_stride=later_bytes // max(pieces, 1) // 128 * 128,
+        pause=LATER_CYCLES // max(ceil_div(pieces, blocks), 1),
+    )
+    x_map = binding.x_map(binding.tile_tokens, pointers_before=len(LINKED_POINTERS))
+    return binding.launch(blocks, arguments, chosen.splits, [x_map])
