@@ -47,7 +47,7 @@ def fa3_prefill(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Callable[[], T
     return lambda: fa3(*(x.flatten(0, 1) for x in (q, k, v)), is_causal=causal, num_splits=1, **bounds)
 
 
-def fa3_decode(q: Tensor, cache: Tensor, lengths: Tensor, table: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+def fa3_decode(q: Tensor, cache: Tensor, lengths: Tensor, table: Tensor) -> Callable[..., Tensor]:
     """The work is scheduled beforehand and not timed, since vLLM does it once for all layers."""
     load_vllm(FA3_LIBRARY)
     (batch, _, heads, features), (_, page, kv_heads, _) = q.shape, cache.shape
@@ -57,7 +57,7 @@ def fa3_decode(q: Tensor, cache: Tensor, lengths: Tensor, table: Tensor) -> Call
         0, False, -1, -1, False, 0, None, 0,
     )  # fmt: skip
     bounds = {"cu_seqlens_q": starts, "seqused_k": lengths, "max_seqlen_q": 1, "max_seqlen_k": length}
-    return lambda k, v: fa3(q[:, 0], k, v, page_table=table, scheduler_metadata=schedule, **bounds)
+    return lambda k, v, q=q: fa3(q[:, 0], k, v, page_table=table, scheduler_metadata=schedule, **bounds)
 
 
 def flashmla(q: Tensor, lengths: Tensor, table: Tensor, value_features: int) -> Callable[[Tensor], Tensor]:

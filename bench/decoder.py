@@ -1,4 +1,4 @@
-"""Times a whole Llama-3-8B with random int4 weights through Decoder, beside transformers' bfloat16 model."""
+"""Times a whole Llama-3-8B with random int4 weights through Decoder, beside vLLM's kernels and transformers."""
 
 import argparse
 import copy
@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import dqgemm
 from bench import report
 from bench.report import Row, count
-from bench.timing import take_turns
+from bench.timing import attempt, take_turns
+from bench.vllm_step import VllmStep
 
 LLAMA3_8B = {
     "vocab_size": 128256,
@@ -72,7 +73,8 @@ def time_steps(decoder: dqgemm.Decoder, tokens: Tensor, context: int) -> float:
 
 def measure(sizes: dict[str, int], args: argparse.Namespace, device: str = "cuda") -> Iterator[Row]:
     plain = random_model(sizes, device)
-    model = dqgemm.quantize_model(copy.deepcopy(plain), symmetric=args.symmetric, input_bits=args.input_bits)
+    options = {name: getattr(args, name) for name in ("symmetric", "input_bits", "embedding_bits")}
+    model = dqgemm.quantize_model(copy.deepcopy(plain), **options)
     for batch in args.batches:
         decoder = dqgemm.Decoder(model, batch, args.context + args.new_tokens, kv_bits=args.kv_bits)
         prompts = torch.randint(sizes["vocab_size"], (batch, args.context), device=device)
@@ -89,6 +91,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--context", type=count, default=1024, help="tokens in each prompt")
     parser.add_argument("--new-tokens", type=count, default=17)
     parser.add_argument("--kv-bits", type=int, choices=(4, 8))
+    parser.add_argument("--embedding-bits", type=int, choices=(4, 8), help="of the embedding and the output layer")
     parser.add_argument("--symmetric", action="store_true", help="weights without zero points")
     parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="8: prefill may round activations")
     parser.add_argument("--json", type=Path, default=Path("build/bench/decoder.json"), help="default: %(default)s")
@@ -103,9 +106,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     report.require_gpu()
     torch.manual_seed(0)
-    rows = []
+    rows, vllm = [], attempt("vllm", VllmStep)
     for row in measure(LLAMA3_8B, args):
         print(f"batch={row['batch']}: a Decoder step takes {row['step_us']:.0f} us")
+        if vllm:
+            row["vllm_step_us"] = vllm.microseconds(row["batch"], args.context)
+            report.print_times(f"batch={row['batch']}: a step of vLLM's kernels, in us, with", row["vllm_step_us"])
         for name in ("Decoder", "transformers"):
             report.print_times(f"batch={row['batch']} {name}.generate:", row[name])
         rows.append(row)

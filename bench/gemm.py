@@ -14,13 +14,14 @@ from bench.cutlass import dequantize_then_gemm
 from bench.peers import PEERS, Linear
 from bench.report import OURS, Row, count
 from bench.rounding import INPUT_TYPES, rounded_inputs
+from bench.rounding_peers import E4M3, ROUNDING_PEERS
 from bench.shapes import MODELS, Layer
 from bench.timing import Entry, build_copies, cold_copies, race
 from bench.weights import Weight
 from dqgemm.quant import dequantize, prepack
 from dqgemm.quant.formats import WEIGHT_TYPES
 
-CONTENDERS = [*PEERS, "cutlass", OURS]
+CONTENDERS = [*PEERS, *ROUNDING_PEERS, "cutlass", OURS]
 TINYGEMM_TOKENS = 64  # beyond this it is many times slower than the rest, and would take most of the run
 MEMORY_BOUND_TOKENS = 256  # beyond this, calls are long and bound by arithmetic: a few are enough
 
@@ -29,7 +30,9 @@ def measure(layer: Layer, args: argparse.Namespace, device: str = "cuda") -> Ite
     weight = Weight(layer.n, layer.k, args.bits, args.group, getattr(torch, args.dtype), device, args.weight_type)
     quantized = weight.quantized(args.asymmetric, args.act_order)
     our_dense = dequantize(quantized).to(weight.dtype)
-    makers: dict[str, Callable[[], Linear]] = {name: partial(peer, weight) for name, peer in PEERS.items()}
+    makers: dict[str, Callable[[], Linear]] = {
+        name: partial(peer, weight) for name, peer in (PEERS | ROUNDING_PEERS).items()
+    }
     makers["cutlass"] = lambda: dequantize_then_gemm(prepack(quantized), weight.dtype)
     options = {"batch_invariant": args.batch_invariant, "input_bits": args.input_bits}
     makers[OURS] = lambda: partial(dqgemm.linear, packed=prepack(quantized), **options)
@@ -44,6 +47,9 @@ def measure(layer: Layer, args: argparse.Namespace, device: str = "cuda") -> Ite
             if linears and not (name == "tinygemm" and tokens > TINYGEMM_TOKENS):
                 rotation = linears * 2 if tokens <= MEMORY_BOUND_TOKENS else linears[:4]
                 entries[name] = Entry([partial(linear, x) for linear in rotation], theirs if name in PEERS else ours)
+            if linears and name in ROUNDING_PEERS:
+                expected = F.linear(rounded_inputs(x, E4M3).to(x.dtype), linears[0].dense)
+                entries[name] = entries[name]._replace(expected=expected)
         if args.input_bits == 8 and OURS in entries:
             rounded = [F.linear(rounded_inputs(x, each).to(x.dtype), our_dense) for each in INPUT_TYPES.values()]
             entries[OURS] = entries[OURS]._replace(also_right=rounded)
@@ -66,7 +72,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.gemm", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama3-8b"])
     parser.add_argument("--tokens", "--m", nargs="+", type=count, default=[1, 8, 16, 32, 64, 128, 256, 1024, 4096])
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the contenders to time")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="the contenders to time")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--weight-type", choices=WEIGHT_TYPES, default="int", help="FP8 and FP4 have fewer peers")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
@@ -77,7 +83,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--spaced", action="store_true", help="a small PyTorch kernel follows each GEMM")
     parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="8: dqgemm may round activations")
     parser.add_argument("--json", type=Path, default=Path("build/bench/gemm.json"), help="default: %(default)s")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    peers_round = args.input_bits == 8 or args.weight_type == "fp8"  # FP8 checkpoints are commonly run that way
+    args.only = args.only or [name for name in CONTENDERS if peers_round or name not in ROUNDING_PEERS]
+    return args
 
 
 @torch.no_grad()

@@ -73,11 +73,13 @@ def machete(w: Weight) -> Linear:
     return lambda x: torch.ops._C.machete_mm(x, packed, kind, None, scales, None, w.group_width, None, None, None)
 
 
-def humming(w: Weight) -> Linear:
+def humming(w: Weight, input_config: dict[str, object] | None = None) -> Linear:
     from humming.layer import HummingLayer
 
     config, tensors = humming_form(w)
-    layer = HummingLayer(shape_n=w.n, shape_k=w.k, weight_config=config, torch_dtype=w.dtype).cuda()
+    layer = HummingLayer(
+        shape_n=w.n, shape_k=w.k, weight_config=config, input_config=input_config, torch_dtype=w.dtype
+    ).cuda()
     if tensors:
         layer.load_from_tensors(tensors)
     else:

@@ -21,6 +21,8 @@ STYLES = {
     "marlin": ("Marlin", "#0072B2", "s"),
     "machete": ("Machete", "#009E73", "^"),
     "humming": ("Humming", "#CC79A7", "D"),
+    "cutlass-e4m3": ("CUTLASS, e4m3 activations", "#000000", "+"),
+    "humming-e4m3": ("Humming, e4m3 activations", "#CC79A7", "*"),
     "tinygemm": ("tinygemm", "#E69F00", "v"),
     "cutlass": ("dequantize, then CUTLASS", "#56B4E9", "x"),
     "cublas": ("cuBLAS, unquantized", "#555555", "."),

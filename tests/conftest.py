@@ -5,7 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from dqgemm.runtime import clear_plans
+from dqgemm.experts import cuda as experts_backend
+from dqgemm.gemm.cuda import backend as gemm_backend
+from dqgemm.runtime import clear_plans, device_facts
 
 os.environ["DQGEMM_COMPILE_AHEAD"] = "0"  # a test needs few of a format's kernels
 settings.register_profile(
@@ -70,3 +72,30 @@ def backend(request, monkeypatch):
     on_cpu = request.param == "cpu"
     with using_family("auto" if on_cpu else request.param, monkeypatch):
         yield "cpu" if on_cpu else "cuda"
+
+
+@pytest.fixture
+def force_rounding(monkeypatch):
+    """Makes calls round to a type, whether or not that is faster."""
+
+    def force(dtype):
+        if dtype == torch.float8_e4m3fn and device_facts(0).capability < 89:
+            pytest.skip("this GPU has no e4m3")
+        for module in (gemm_backend, experts_backend):
+            monkeypatch.setattr(
+                module, "rounded_if_faster", lambda gemms, *_: tuple(gemm._replace(rounded_to=dtype) for gemm in gemms)
+            )
+        clear_plans()
+        return dtype
+
+    yield force
+    clear_plans()
+
+
+@pytest.fixture(
+    params=[("auto", torch.float8_e4m3fn), ("multistage", torch.float8_e4m3fn), ("multistage", torch.int8)], ids=str
+)
+def rounded_to(request, force_rounding, monkeypatch):
+    family, dtype = request.param
+    with using_family(family, monkeypatch):
+        yield force_rounding(dtype)

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from bench import cpu, cutlass, decoder, experts, first_use, gemm, overhead, plot, report, timing
+import dqgemm
+from bench import cpu, cutlass, decoder, experts, first_use, gemm, overhead, plot, report, serve, timing
 from bench.rounding import rounded_inputs
 from bench.shapes import Layer
 
@@ -73,6 +74,13 @@ def test_decoder_is_timed_beside_transformers(device):
     assert ("step_us" in row) == (device == "cuda")
 
 
+def test_the_served_model_is_a_gptq_checkpoint(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4}
+    serve.write_model(tmp_path, sizes | {"num_hidden_layers": 1}, "cpu")
+    weight = dqgemm.from_pretrained(tmp_path, device="cpu").model.layers[0].mlp.up_proj.dequantize()
+    assert weight.shape == (128, 256) and weight.mean().abs() < 0.05 * weight.std()
+
+
 def test_first_use_has_a_time_for_each_case_and_prompt(monkeypatch, capsys):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     monkeypatch.setattr(first_use, "SIZES", first_use.SIZES | sizes)
@@ -90,7 +98,7 @@ def test_cpu(weight_type, tmp_path):
     assert [list(row["us"]) for row in rows] == [["nn.Linear", "dqgemm"]] * 2
 
 
-@pytest.mark.parametrize("command", [gemm, experts, overhead, decoder, first_use])
+@pytest.mark.parametrize("command", [gemm, experts, overhead, decoder, first_use, serve])
 def test_gpu_benchmarks_say_that_they_need_one(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):

@@ -22,7 +22,6 @@ from kernel_checks import (
 
 import dqgemm
 from bench.rounding import rounded_inputs
-from dqgemm.experts import cuda as experts_backend
 from dqgemm.experts.operators import run_experts
 from dqgemm.gemm.activations import ACTIVATIONS, activate
 from dqgemm.gemm.cuda import backend
@@ -31,7 +30,6 @@ from dqgemm.gemm.cuda.problem import Encoding, Gemm
 from dqgemm.gemm.cuda.rounding import rounded_type
 from dqgemm.quant.formats import Mxfp4, Nvfp4
 from dqgemm.runtime import clear_plans, device_facts, typical_device
-from tests.conftest import using_family
 from tests.decoder.models import quantized
 from tests.experts.test_mixture import EXPERTS, KINDS, random_mixture, routed
 
@@ -56,38 +54,13 @@ def variants():
 
 
 @pytest.fixture
-def force(monkeypatch):
-    """Makes calls round to a type, whether or not that is faster."""
-
-    def force(dtype):
-        if dtype == E4M3 and device_facts(0).capability < 89:
-            pytest.skip("this GPU has no e4m3")
-        for module in (backend, experts_backend):
-            monkeypatch.setattr(
-                module, "rounded_if_faster", lambda gemms, *_: tuple(gemm._replace(rounded_to=dtype) for gemm in gemms)
-            )
-        clear_plans()
-        return dtype
-
-    yield force
-    clear_plans()
-
-
-@pytest.fixture(params=[("auto", E4M3), ("multistage", E4M3), ("multistage", torch.int8)], ids=str)
-def rounded_to(request, force, monkeypatch):
-    family, dtype = request.param
-    with using_family(family, monkeypatch):
-        yield force(dtype)
-
-
-@pytest.fixture
-def check_plans(force, monkeypatch):
+def check_plans(force_rounding, monkeypatch):
     """Checks each plan that the planner could make of a tile for a shape, and returns how many there were."""
 
     def check(tile, encoding, n, k, tokens, activation=None):
         if tile not in tiles_for(encoding, device_facts(0), tile.family == "multistage"):
             pytest.skip("this GPU cannot run the tile")
-        packed, dtype = random_weight(n, k, encoding), force(encoding.input)
+        packed, dtype = random_weight(n, k, encoding), force_rounding(encoding.input)
         gemm = Gemm(packed.format, encoding.output, tokens, activation, rounded_to=dtype)
         plans = [plan for plan in candidates(gemm, device_facts(0), tile.family == "multistage") if plan.tile == tile]
         for plan in plans:

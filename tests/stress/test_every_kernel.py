@@ -10,6 +10,8 @@ import dqgemm
 from dqgemm.attention import QuantizedKV, decode_attention, flash_attn_func, flash_attn_with_kvcache
 from dqgemm.decoder.kernels import Norm
 from dqgemm.experts.router import Router
+from dqgemm.gemm.cuda import linked
+from dqgemm.runtime import device_facts
 from tests.attention.tensors import int32, offsets, rotary_tables
 from tests.layers import BF16
 
@@ -20,6 +22,20 @@ randn = partial(torch.randn, device="cuda", dtype=BF16)
 def gemm(tokens, n, k, act_order=False, input_bits=16):
     packed, residual = random_weight(n, k, act_order=act_order), randn(tokens, n)
     return partial(dqgemm.linear, randn(tokens, k), packed, randn(n), residual=residual, input_bits=input_bits)
+
+
+def linked_gemms(tokens):
+    if not linked.has_kernels(BF16, device_facts(0)):
+        pytest.skip("only Hopper's own family has these kernels")
+    first, second = random_weight(1024, 2048), random_weight(2048, 1024)
+    x, residual, norm = randn(tokens, 2048), randn(tokens, 1024), linked.NextNorm(randn(1024), 1e-5, second.words)
+
+    def call():
+        half_normed = linked.run(x, first, None, None, residual, torch.empty_like(residual), norm)
+        linked.run(half_normed, second, None, "swiglu", None, out := torch.empty_like(residual))
+        return out
+
+    return call
 
 
 def mixture(tokens):
@@ -50,6 +66,8 @@ CALLS = {
     "gemm-act-order": partial(gemm, 50, 512, 1024, act_order=True),
     "gemm-large": partial(gemm, 1100, 4096, 512),
     "gemm-rounded": partial(gemm, 700, 8192, 4096, input_bits=8),
+    "gemm-rounded-few-tokens": partial(gemm, 128, 28672, 4096, input_bits=8),
+    "gemm-linked": partial(linked_gemms, 3),
     "mixture": partial(mixture, 20),
     "mixture-lone-token": partial(mixture, 1),
     "prefill": prefill,
@@ -69,15 +87,27 @@ def test_repeats(name, family):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_repeats_under_a_competing_stream(name, family):
-    """The other stream's kernels take SMs and bandwidth at changing moments, which reorders our blocks."""
-    call, rival, noise = CALLS[name](), torch.cuda.Stream(), randn(2048, 2048)
-    expected, results = call(), []
+def test_changing_inputs_under_a_competing_stream(name, family, monkeypatch):
+    """The other stream's kernels take SMs and bandwidth at changing moments, which reorders our blocks.
+
+    The kernels just before each call rewrite its inputs, so a read that comes too early gives another result.
+    """
+    rival, noise, inputs, draw = torch.cuda.Stream(), randn(2048, 2048), [], randn
+    monkeypatch.setitem(globals(), "randn", lambda *shape: inputs.append(draw(*shape)) or inputs[-1])
+    call, versions = CALLS[name](), [[torch.randn_like(tensor) for tensor in inputs] for _ in range(3)]
+
+    def run(version, pause=lambda: None):
+        torch._foreach_copy_(inputs, version)
+        pause()
+        return call()
+
+    expected, results = [run(version, torch.cuda.synchronize) for version in versions], []
+    assert not torch.equal(*expected[:2])
     torch.cuda.synchronize()
     for turn in range(200):
         with torch.cuda.stream(rival):
             rows = noise[: 64 << turn % 6]
             (rows @ noise if turn % 2 else rows.clone()).neg_()
-        results.append((call() != expected).any())
+        results.append((run(versions[turn % 3]) != expected[turn % 3]).any())
     torch.cuda.synchronize()
     assert not torch.stack(results).any()

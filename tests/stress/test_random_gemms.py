@@ -1,6 +1,7 @@
 """Seeded random shapes and options, as the planner runs them. tests/attention/test_sweep.py does so for attention."""
 
 import random
+from functools import partial
 
 import pytest
 from kernel_checks import BF16, DEFAULT, F16, fp4, fp8, integer, random_weight, run_and_check
@@ -24,8 +25,15 @@ ENCODINGS = [
 
 @pytest.mark.parametrize("seed", range(14))
 def test_random_shapes_and_options(seed, family):
-    draw, encoding = random.Random(seed), ENCODINGS[seed % len(ENCODINGS)]
+    sweep(random.Random(seed), ENCODINGS[seed % len(ENCODINGS)], dqgemm.linear)
 
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_shapes_and_options_with_8_bit_activations(seed, rounded_to):
+    sweep(random.Random(100 + seed), ENCODINGS[seed], partial(dqgemm.linear, input_bits=8), rounded_to=rounded_to)
+
+
+def sweep(draw, encoding, linear, **rounding):
     can_reorder = encoding.codec.name == "int" and encoding.codec.record_span > 0
 
     def size(largest):
@@ -40,6 +48,6 @@ def test_random_shapes_and_options(seed, family):
         for _ in range(4):
             case = {"tokens": size(1500), "extras": draw.random() < 0.5, "margin": draw.choice([8, 8, 8, 1, 4])}
             try:
-                run_and_check(dqgemm.linear, packed, dtype=encoding.input, activation=activation, **case)
+                run_and_check(linear, packed, dtype=encoding.input, activation=activation, **case, **rounding)
             except AssertionError as error:
                 raise AssertionError(f"{n=} {k=} {act_order=} {activation=} {case}: {error}") from None
