@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -81,11 +82,15 @@ def compile_ahead(kernels: Iterable[Kernel], arch: str) -> None:
 def compile_all(jobs: Iterable[Job], workers: int | None = None, progress: bool = False) -> list[Compiled]:
     """compile_kernel for each job, in order, `workers` at a time (by default one for each usable core).
 
-    With `progress`, a bar on standard error counts the kernels that have to be compiled, if there are any.
+    With `progress`, a bar on standard error counts the kernels that have to be compiled, if there are any. A log
+    gets one line instead.
     """
     jobs = list(jobs)
     if missing := [job for job in dict.fromkeys(jobs) if not find_kernel(*job)]:
-        bar = tqdm(total=len(missing), desc="Compiling dqgemm's GPU kernels", unit="kernel", disable=not progress)
+        hidden = None if progress else True  # None keeps the bar out of files and pipes
+        bar = tqdm(total=len(missing), desc="Compiling dqgemm's GPU kernels", unit="kernel", disable=hidden)
+        if progress and bar.disable:
+            print(f"Compiling {len(missing)} of dqgemm's GPU kernels", file=sys.stderr)
         with bar, _background.paused:
             _compile_in_threads(missing, workers or usable_cores(), bar.update)
     return [compile_kernel(*job) for job in jobs]

@@ -81,12 +81,14 @@ def test_compiling_can_be_forbidden(sandbox, monkeypatch):
         compile_kernel(fill(1), "sm_80")
 
 
-def test_the_bar_counts_only_what_is_missing(sandbox, capsys):
+@pytest.mark.parametrize(("is_terminal", "count"), [(True, "2/2"), (False, "Compiling 2 of")])
+def test_progress_counts_only_what_is_missing(sandbox, capsys, monkeypatch, is_terminal, count):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     compile_kernel(fill(0), "sm_80")
     jobs = [(fill(index), "sm_80") for index in range(3)]
     compile_all(jobs, progress=True)
     shown = capsys.readouterr().err
-    assert "2/2" in shown and "fill" not in shown
+    assert count in shown and "fill" not in shown and ("\r" in shown) == is_terminal
     compile_all(jobs, progress=True)
     assert capsys.readouterr().err == ""
 
