@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from dqgemm.experts import cuda as experts_backend
 from dqgemm.gemm.cuda import backend as gemm_backend
+from dqgemm.gemm.cuda.plan import candidates
 from dqgemm.runtime import clear_plans, device_facts
 
 os.environ["DQGEMM_COMPILE_AHEAD"] = "0"  # a test needs few of a format's kernels
@@ -83,7 +84,7 @@ def force_rounding(monkeypatch):
             pytest.skip("this GPU has no e4m3")
         for module in (gemm_backend, experts_backend):
             monkeypatch.setattr(
-                module, "rounded_if_faster", lambda gemms, *_: tuple(gemm._replace(rounded_to=dtype) for gemm in gemms)
+                module, "rounded_if_faster", lambda gemms, *_: tuple(gemm.rounded(dtype) for gemm in gemms)
             )
         clear_plans()
         return dtype
@@ -99,3 +100,22 @@ def rounded_to(request, force_rounding, monkeypatch):
     family, dtype = request.param
     with using_family(family, monkeypatch):
         yield force_rounding(dtype)
+
+
+@pytest.fixture
+def persistent_experts(monkeypatch):
+    """Puts the experts' GEMMs on the persistent kernel wherever it can run them, with NaN in their scratch memory."""
+    if device_facts(0).arch != "sm_90a":
+        pytest.skip("only Hopper has this kernel")
+
+    def plan_experts(first, second, device, multistage):
+        plans = [[plan for plan in candidates(gemm, device) if plan.tile.tokens == 128] for gemm in (first, second)]
+        chosen = [max(each, key=lambda plan: plan.tile.family == "persistent") for each in plans]
+        assert chosen[0].tile.family == "persistent"
+        return chosen
+
+    make = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **options: make(*args, **options).fill_(255))
+    monkeypatch.setattr(experts_backend, "plan_experts", plan_experts)
+    with using_family("auto", monkeypatch):
+        yield

@@ -67,6 +67,8 @@ def byte_jobs(arch):
         stages, activation = tile.stage_counts(encoding, False, device)[-1], "swiglu" if tile.can_gate else None
         yield tile.kernel(encoding, stages, activation), tile.shared_bytes(encoding, tile.can_gate, stages)
         yield rounding_kernel(encoding.output, encoding.input), 0
+    routed = gemm.routed_kernels(device, [BF16], [DEFAULT.codec], input_bits=8)
+    yield from ((kernel, 0) for kernel in routed[4::7])
 
 
 def gemm_jobs(arch):

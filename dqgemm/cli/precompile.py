@@ -86,15 +86,15 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
     scale_dtypes = [SCALE_DTYPES[name] for name in dict.fromkeys(arguments.scale_dtype or [*names, "float16"])]
     schemes = arguments.bits or [4], arguments.group_size or [128], SYMMETRIES[arguments.symmetric or "no"]
     weight_types, input_bits = arguments.weight_type or ["int"], arguments.input_bits or 16
+    codecs = variants.codecs(*schemes, scale_dtypes, weight_types)
     for arch in archs:
         kernels = variants.kernels(arch, dtypes, *schemes, scale_dtypes, weight_types, input_bits)
         kernels += experts_kernels.kernels(dtypes)
+        kernels += variants.routed_kernels(typical_device(arch), dtypes, codecs, input_bits)
         if arguments.head_size:
             kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
             kernels += decoder_kernels.kernels(dtypes)
-            kernels += linked.kernels(
-                typical_device(arch), dtypes, variants.codecs(*schemes, scale_dtypes, weight_types)
-            )
+            kernels += linked.kernels(typical_device(arch), dtypes, codecs)
         yield from ((kernel, arch) for kernel in kernels)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dqgemm.experts.kernels import DISPATCH, Combine, Dispatch, combine_kernel
 from dqgemm.experts.mixture import Mixture
-from dqgemm.gemm.activations import Gate
+from dqgemm.gemm.activations import PLAIN_GATE, Gate
 from dqgemm.gemm.cuda.arguments import ChoiceFormat
 from dqgemm.gemm.cuda.backend import as_rows, weight_pointers
 from dqgemm.gemm.cuda.plan import candidates, plan_experts
@@ -48,6 +48,7 @@ COMBINE_THREADS = 128
 ROUTE_BYTES = 16
 ALIGNMENT = 256
 LIKELY_TOKENS_EACH = (0.05, 0.5, 4, 16, 64)  # for each expert, on average
+ANY_TILE_TOKENS = 256  # with so many for each expert, every tile is a candidate
 
 
 class MixtureFormat(NamedTuple):
@@ -75,9 +76,10 @@ class MixtureFormat(NamedTuple):
 
         def grouped(stacked: WeightFormat, activation: str | None) -> Gemm:
             one = stacked._replace(out_features=stacked.out_features // self.experts)
-            return Gemm(one, dtype, pairs, activation, aligned_output=False, experts=self.experts)
+            return Gemm(one, dtype, pairs, activation, experts=self.experts)
 
-        return grouped(self.gate_up, self.activation), grouped(self.down, None)
+        first = grouped(self.gate_up, self.activation)._replace(has_plain_gate=self.gate == PLAIN_GATE)
+        return first, grouped(self.down, None)._replace(aligned_output=False)  # its results are float32
 
 
 class Prepared(NamedTuple):
@@ -137,16 +139,19 @@ def prepare(
     gemms = mixture.gemms(dtype, ceil_div(tokens, 8) * 8 * top_k if tokens > 8 else pairs)  # fewer plans to make
     first, second = rounded_if_faster(gemms, device, wants_multistage()) if mixture.input_bits == 8 else gemms
     first_plan, second_plan = plan_experts(first, second, device, wants_multistage())
-    first, second, unsorted = first._replace(tokens=pairs), second._replace(tokens=pairs), first._replace(tokens=tokens)
+    row_multiple = max(first_plan.tile.row_multiple, second_plan.tile.row_multiple)
+    rows = (pairs + (row_multiple - 1) * mixture.experts) // row_multiple * row_multiple
+    first, second, unsorted = first._replace(tokens=rows), second._replace(tokens=rows), first._replace(tokens=tokens)
     x_width, hidden_width, routes = mixture.gate_up.stored_columns, first.width, first_plan.tile.token_tiles(first)
     rounds = first.rounded_to is not None
+    results = dtype if rounds else torch.float32
 
     sizes = (
         rounded_bytes(unsorted) if rounds else 0,
-        rounded_bytes(first) if rounds else pairs * x_width * 2,
-        pairs * hidden_width * 2,
+        rounded_bytes(first) if rounds else rows * x_width * 2,
+        rows * hidden_width * 2,
         rounded_bytes(second) if rounds else 0,
-        pairs * second.width * 4,
+        rows * second.width * results.itemsize,
         pairs * 4,
         routes * ROUTE_BYTES,
     )
@@ -170,7 +175,7 @@ def prepare(
         0,
         second.width,
         second_bias,
-        wide_output=True,
+        wide_output=not rounds,
         spread=True,
         has_routes_early=True,
         bias_width=width,
@@ -190,6 +195,8 @@ def prepare(
             top_k=top_k,
             tile_tokens=first_plan.tile.tokens,
             max_routes=routes,
+            rows=rows,
+            row_multiple=row_multiple,
             x_type=FLOAT_TYPES[dtype],
             weight_type=FLOAT_TYPES[weight_dtype],
             token_scales=scales_per_token(first) if rounds else 0,
@@ -206,7 +213,7 @@ def prepare(
         first_plan.bind(first, into_hidden, index),
         bind_rounding(second, hidden_width, index) if rounds else None,
         second_plan.bind(second, into_results, index),
-        bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
+        bind_kernel(combine_kernel(dtype, results), index, sum_grid, COMBINE_THREADS, summing),
         offsets,
     )
 
@@ -222,13 +229,15 @@ def _format_kernels(format: MixtureFormat, dtype: torch.dtype, device: Device, m
     for tokens_each in LIKELY_TOKENS_EACH:
         likely = format.gemms(dtype, math.ceil(tokens_each * format.experts))
         planned += zip(likely, plan_experts(*likely, device, multistage), strict=True)
-    gemms = format.gemms(dtype, 1)
+    gemms = format.gemms(dtype, ANY_TILE_TOKENS * format.experts)
     if format.input_bits == 8:
-        rounded = [gemm._replace(rounded_to=rounded_type(gemm.format.codec, device, multistage)) for gemm in gemms]
+        rounded = [gemm.rounded(rounded_type(gemm.format.codec, device, multistage)) for gemm in gemms]
     else:
         rounded = []
+    rounded = [gemm for gemm in rounded if gemm.rounded_to]
     planned += [(gemm, plan) for gemm in (*gemms, *rounded) for plan in candidates(gemm, device, multistage)]
     multiplying = [plan.kernel(gemm) for gemm, plan in planned]
     rounding = [rounding_kernel(dtype, gemm.rounded_to) for gemm in rounded if gemm.rounded_to]
+    rounding += [combine_kernel(dtype, dtype)] if rounded else []
     backward = [dequantize_kernel(stack.codec, dtype) for stack in (format.gate_up, format.down)]
     return list(dict.fromkeys([DISPATCH, combine_kernel(dtype), *multiplying, *rounding, *backward]))

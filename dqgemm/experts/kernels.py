@@ -18,6 +18,8 @@ class Dispatch(Struct, pointers=("x", "choices", "weights", "sorted_x", "places"
     top_k: int
     tile_tokens: int
     max_routes: int
+    rows: int
+    row_multiple: int
     x_type: int
     weight_type: int
     token_scales: int
@@ -43,8 +45,8 @@ DISPATCH = Kernel("experts/dispatch.cuh", "dq::dispatch", Dispatch)
 CHOOSE_EXPERTS = Kernel("experts/router.cuh", "dq::choose_experts", Routing)
 
 
-def combine_kernel(dtype: torch.dtype) -> Kernel:
-    return Kernel("experts/combine.cuh", instance("combine", TYPES[dtype]), Combine)
+def combine_kernel(dtype: torch.dtype, results: torch.dtype = torch.float32) -> Kernel:
+    return Kernel("experts/combine.cuh", instance("combine", TYPES[dtype], TYPES[results]), Combine)
 
 
 def score_kernel(dtype: torch.dtype) -> Kernel:
@@ -52,4 +54,5 @@ def score_kernel(dtype: torch.dtype) -> Kernel:
 
 
 def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:
-    return [DISPATCH, *map(combine_kernel, dtypes), *map(score_kernel, dtypes), CHOOSE_EXPERTS]
+    combining = (combine_kernel(dtype, results) for dtype in dtypes for results in (torch.float32, dtype))
+    return [DISPATCH, *combining, *map(score_kernel, dtypes), CHOOSE_EXPERTS]

@@ -201,7 +201,7 @@ def test_experts(gpu, monkeypatch, weights_on_input):
     assert dispatch == pointers(x=x, choices=index) | {
         "weights": before, "sorted_x": sorted_x, "places": places, "routes": routes, "x_stride": HIDDEN + 8,
         "format": format, "in_features": HIDDEN, "out_vectors": 40, "pairs": 33, "top_k": TOP_K, "tile_tokens": 8,
-        "max_routes": 10, "x_type": BFLOAT16, "weight_type": FLOAT32, "token_scales": 0,
+        "max_routes": 10, "rows": 33, "row_multiple": 1, "x_type": BFLOAT16, "weight_type": FLOAT32, "token_scales": 0,
     }  # fmt: skip
     both = {
         "residual": None, "routes": routes, "workspace": None, "residual_stride": 0, "tokens": 33, "tile_tokens": 8,
@@ -222,6 +222,22 @@ def test_experts(gpu, monkeypatch, weights_on_input):
         "top_k": TOP_K, "weight_type": FLOAT32,
     }  # fmt: skip
     assert [launched.grid for launched in launches] == [(3, 1), (2 * 10, 1), (3 * 10, 1), (11, 1)]
+
+
+def test_experts_with_many_rounded_tokens_start_on_whole_units(gpu):
+    stacks = [empty_packed(EXPERTS * n, k, 4, 128, True, BF16) for n, k in ((2048, 1536), (1536, 1024))]
+    x, index = torch.empty(1000, 1536, dtype=BF16), torch.zeros(1000, TOP_K).long()
+    run_experts(x, Mixture(*stacks, "swiglu", input_bits=8), index, torch.empty(1000, TOP_K))
+    _, dispatch, gate_up, round_hidden, down, combine = gpu.launches()
+    rows, routes = 3392, 33  # 3000 and 63 for each expert, in whole units; and tiles of 128
+    assert dispatch.arguments.items() >= {"rows": rows, "row_multiple": 64, "max_routes": routes}.items()
+    assert round_hidden.grid == (rows, 1) and combine.kernel.entry == "dq::combine<dq::bf16, dq::bf16>"
+    for launched, width in ((gate_up, 1024), (down, 1536)):
+        gemm = launched.arguments["gemm"]
+        assert (gemm["tokens"], gemm["routes"]) == (rows, dispatch.arguments["routes"])
+        assert launched.arguments["waves"]["token_tiles"] == routes
+        assert launched.maps[2] == Map(gemm["out"], [width, rows], [2 * width], [64, 64])
+    assert dispatch.arguments["places"] - down.arguments["gemm"]["out"] >= rows * 1536 * 2
 
 
 def test_a_lone_token_is_read_where_it_lies(gpu, monkeypatch):

@@ -22,12 +22,15 @@ from kernel_checks import (
 
 import dqgemm
 from bench.rounding import rounded_inputs
+from dqgemm.experts import cuda as experts_backend
 from dqgemm.experts.operators import run_experts
 from dqgemm.gemm.activations import ACTIVATIONS, activate
 from dqgemm.gemm.cuda import backend
 from dqgemm.gemm.cuda.plan import candidates, tiles_for
 from dqgemm.gemm.cuda.problem import Encoding, Gemm
 from dqgemm.gemm.cuda.rounding import rounded_type
+from dqgemm.gemm.cuda.stream import StreamTile
+from dqgemm.gemm.cuda.tile import GemmPlan
 from dqgemm.quant.formats import Mxfp4, Nvfp4
 from dqgemm.runtime import clear_plans, device_facts, typical_device
 from tests.decoder.models import quantized
@@ -125,21 +128,38 @@ def test_long_sums_of_one_sign_lose_nothing(rounded_to):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_experts(rounded_to, kind):
+    check_experts(rounded_to, kind, 400)
+
+
+@pytest.mark.parametrize("kind", ["weights-on-input", "no-gate"])
+def test_experts_on_the_persistent_kernel(persistent_experts, force_rounding, kind, monkeypatch):
+    """With many waves of tiles it must also give the bits of a streaming tile that adds in the same order."""
+    check_experts(force_rounding(E4M3), kind, 170)
+    mixture = random_mixture("cuda", sizes=(600, 1100), input_bits=8, **KINDS[kind])
+    x, index, weights = routed(4000, "cuda", hidden=600)
+    persistent = run_experts(x, mixture, index, weights)
+    tile = StreamTile(128, 64, 2, teams_n=2, teams_k=1, scale_sums=True)
+    monkeypatch.setattr(experts_backend, "plan_experts", lambda *_: [GemmPlan(tile, 1, 3)] * 2)
+    clear_plans()
+    assert torch.equal(run_experts(x, mixture, index, weights), persistent)
+
+
+def check_experts(rounded_to, kind, tokens):
     """The hidden activations may round to a neighbouring code, so the reference leaves room for a few of those."""
     first = integer(span=64) if kind == "gpt-oss" else DEFAULT
     second = fp8() if kind == "no-gate" and rounded_to == E4M3 else first
     mixture = random_mixture("cuda", first, sizes=(264, 632), input_bits=8, **KINDS[kind])
     mixture = mixture._replace(down=random_mixture("cuda", second, sizes=(264, 632)).down)
-    x, index, weights = routed(400, "cuda", hidden=264)
+    x, index, weights = routed(tokens, "cuda", hidden=264)
     index[::7, 0] = EXPERTS
     expected, inputs = torch.zeros(x.shape, dtype=torch.float64, device="cuda"), rounded_inputs(x, rounded_to)
     for expert in range(EXPERTS):
-        tokens, slots = torch.where(index == expert)
-        before, after = (weights[tokens, slots, None], 1)[:: 1 if mixture.weights_on_input else -1]
+        rows, slots = torch.where(index == expert)
+        before, after = (weights[rows, slots, None], 1)[:: 1 if mixture.weights_on_input else -1]
         first, second = (weight.double() for weight in mixture.dequantize_expert(expert))
         first_bias, second_bias = (0 if bias is None else bias[expert] for bias in mixture.biases)
-        hidden = activate((inputs[tokens] * before) @ first.T + first_bias, mixture.activation, mixture.gate)
-        expected.index_add_(0, tokens, (rounded_inputs(hidden.to(BF16), rounded_to) @ second.T + second_bias) * after)
+        hidden = activate((inputs[rows] * before) @ first.T + first_bias, mixture.activation, mixture.gate)
+        expected.index_add_(0, rows, (rounded_inputs(hidden.to(BF16), rounded_to) @ second.T + second_bias) * after)
     error = (run_experts(x, mixture, index, weights) - expected) / expected.square().mean(1, keepdim=True).sqrt()
     assert error.abs().max() < 0.1 and error.square().mean().sqrt() < 0.012
 

@@ -19,10 +19,10 @@ def schedule(load_library):
 @given(st.sampled_from([4, 7, 39, 57, 66]), st.integers(2, 4), st.integers(1, 120), st.integers(1, 70))
 def test_every_unit_is_computed_once_and_as_the_planner_expects(schedule, workers, tile_units, channel_tiles, units):
     waves, shares = deal(workers, tile_units, channel_tiles, units)
-    visits, pieces = [], torch.empty(channel_tiles * units, 3, dtype=torch.int32)
+    visits, pieces = [], torch.empty(channel_tiles * units, 4, dtype=torch.int32)
     for worker in range(workers):
         count = schedule.pieces_of(waves.tail(), channel_tiles, tile_units, worker, ctypes.c_void_p(pieces.data_ptr()))
-        own = pieces[:count].tolist()
+        own = pieces[:count, :3].tolist()
         visits += [(tile, first + i) for tile, first, width in own for i in range(width)]
         assert all(1 <= width <= tile_units for *_, width in own)
         last_wave = tuple(width for *_, width in own[waves.whole_tiles // workers :])

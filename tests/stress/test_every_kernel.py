@@ -38,6 +38,12 @@ def linked_gemms(tokens):
     return call
 
 
+def long_mixture():
+    experts = dqgemm.QuantExperts.from_float(randn(8, 2048, 1024) / 32, randn(8, 1024, 1024) / 32, input_bits=8)
+    weights, index = torch.randn(2048, 8, device="cuda").topk(2)
+    return partial(experts, randn(2048, 1024), index, weights)
+
+
 def mixture(tokens):
     experts = dqgemm.QuantExperts.from_float(randn(6, 256, 256) / 16, randn(6, 256, 128) / 11)
     norm, router, x = Norm(randn(1, 256), 1e-5), Router(randn(6, 256), 2, True), randn(tokens, 256)
@@ -69,6 +75,7 @@ CALLS = {
     "gemm-rounded-few-tokens": partial(gemm, 128, 28672, 4096, input_bits=8),
     "gemm-linked": partial(linked_gemms, 3),
     "mixture": partial(mixture, 20),
+    "mixture-rounded": long_mixture,
     "mixture-lone-token": partial(mixture, 1),
     "prefill": prefill,
     "decode-short": partial(decode, 1, 1000),

@@ -103,6 +103,13 @@ class RingReader {
 // The shuffle tells the compiler that the index is uniform, which keeps what follows from it in uniform registers.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// The block's dynamic shared memory. Its address comes from a slow special register, which ptxas would read again in
+// every lap of a main loop. After a shuffle it has to keep the value instead.
+__device__ inline char* pinned_shared_memory() {
+  extern __shared__ __align__(1024) char shared[];
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared), 0)));
+}
+
 template <class T, int Columns>
 struct WgmmaAtom;
 

@@ -7,11 +7,11 @@
 namespace dq {
 
 struct Combine {
-  const float* results;  // [pairs][stride]
-  const int* places;     // [pairs]: the pair's row of results; null if they were not sorted
-  const void* choices;   // [pairs]
-  const void* weights;   // [pairs]; null if they were applied to the inputs
-  void* out;             // [tokens][width]
+  const void* results;  // [rows][stride]
+  const int* places;    // [pairs]: the pair's row of results; null if they were not sorted
+  const void* choices;  // [pairs]
+  const void* weights;  // [pairs]; null if they were applied to the inputs
+  void* out;            // [tokens][width]
   ChoiceFormat format;
   int stride, width, top_k;
   FloatType weight_type;
@@ -20,8 +20,13 @@ struct Combine {
 constexpr int kCombineThreads = 128;
 constexpr int kChoicesAtOnce = 8;
 
+template <class Result>
+struct alignas(4 * sizeof(Result)) FourResults {
+  Result values[4];
+};
+
 // Blocks along x are tokens; a thread takes four channels. The launch bound frees registers for the loads in flight.
-template <class T>
+template <class T, class Result>
 __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_constant__ Combine p) {
   admit_next_kernel();
   wait_for_previous_kernel();
@@ -33,11 +38,11 @@ __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_const
     const int count = min(kChoicesAtOnce, p.top_k - first);
     const int pair = blockIdx.x * p.top_k + first + min(lane, count - 1);
     const int place = p.places ? p.places[pair] : pair;
-    alignas(16) float results[kChoicesAtOnce][4] = {};
+    FourResults<Result> results[kChoicesAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {
-      const float* source = p.results + int64_t(__shfl_sync(~0u, place, i)) * p.stride + column;
-      if (i < count) reinterpret_cast<float4&>(results[i]) = *reinterpret_cast<const float4*>(source);
+      const Result* row = static_cast<const Result*>(p.results) + int64_t(__shfl_sync(~0u, place, i)) * p.stride;
+      if (i < count) results[i] = *reinterpret_cast<const FourResults<Result>*>(row + column);
     }
     const int expert = p.format.expert_of(p.choices, pair);
     const float weight = p.weights ? load_float(p.weights, p.weight_type, pair) : 1.f;
@@ -46,7 +51,8 @@ __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_const
     for (int i = 0; i < kChoicesAtOnce; ++i) {
       const float factor = __shfl_sync(~0u, weight, i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) totals[j] = chosen >> i & 1 ? fmaf(factor, results[i][j], totals[j]) : totals[j];
+      for (int j = 0; j < 4; ++j)
+        totals[j] = chosen >> i & 1 ? fmaf(factor, float(results[i].values[j]), totals[j]) : totals[j];
     }
   }
   T* out = static_cast<T*>(p.out) + int64_t(blockIdx.x) * p.width + channel;

@@ -14,12 +14,13 @@ struct Dispatch {
   const uint16_t* x;
   const void* choices;  // [pairs] experts; one out of range is ignored
   const void* weights;  // [pairs]; if not null, each multiplies its pair's row of x
-  uint4* sorted_x;      // [pairs][out_vectors]
+  uint4* sorted_x;      // [rows][out_vectors]
   int* places;          // [pairs]: the pair's row of sorted_x; 0 if it names no expert
   Route* routes;        // [max_routes]
   int64_t x_stride;
   ChoiceFormat format;
   int in_features, out_vectors, pairs, top_k, tile_tokens, max_routes;
+  int rows, row_multiple;  // each expert's rows start at such a multiple; those in between are left as they are
   FloatType x_type, weight_type;
   int token_scales;  // each token's, if x has been rounded to 8 bits; its sizes then count pairs of codes
 };
@@ -57,7 +58,7 @@ __device__ void copy_scaled_row(const uint16_t* from, int length, float factor, 
 // By one warp. Routing weights go into the scales, which lie as gemm/token_scales.cuh describes.
 __device__ inline void copy_token_scales(const Dispatch& p, int pair, int64_t place) {
   const auto* from = reinterpret_cast<const float*>(p.x + p.pairs / p.top_k * p.x_stride);
-  auto* to = reinterpret_cast<float*>(p.sorted_x + int64_t(p.pairs) * p.out_vectors);
+  auto* to = reinterpret_cast<float*>(p.sorted_x + int64_t(p.rows) * p.out_vectors);
   const float factor = p.weights ? load_float(p.weights, p.weight_type, pair) : 1.f;
   for (int i = threadIdx.x % 32; i < p.token_scales; i += 32) {
     to[place * p.token_scales + i] = from[int64_t(pair / p.top_k) * p.token_scales + i] * factor;
@@ -80,13 +81,14 @@ __device__ inline void lay_out_experts(const Dispatch& p, const int* counts, int
   int rows = 0, routes = 0;
   for (int expert = lane; expert - lane < p.format.experts; expert += 32) {
     const int count = expert < p.format.experts ? counts[expert] : 0, tiles = ceil_div(count, p.tile_tokens);
-    const int first_row = rows + warp_prefix_sum(count), first_route = routes + warp_prefix_sum(tiles);
+    const int room = ceil_div(count, p.row_multiple) * p.row_multiple;
+    const int first_row = rows + warp_prefix_sum(room), first_route = routes + warp_prefix_sum(tiles);
     if (count > 0) next_rows[expert] += first_row;
     for (int i = 0; blockIdx.x == 0 && i < tiles; ++i) {
       const int done = i * p.tile_tokens;
       p.routes[first_route + i] = {expert, first_row + done, min(count - done, p.tile_tokens)};
     }
-    rows = __shfl_sync(~0u, first_row + count, 31);
+    rows = __shfl_sync(~0u, first_row + room, 31);
     routes = __shfl_sync(~0u, first_route + tiles, 31);
   }
   for (int i = routes + lane; blockIdx.x == 0 && i < p.max_routes; i += 32) p.routes[i] = {};

@@ -21,18 +21,19 @@ constexpr int kPair = 2, kBoxTokens = kUnitTokens / kPair;
 constexpr int kAhead = 8;  // steps by which a narrow piece's prefetch runs ahead of its loads
 
 // Each of two warpgroups multiplies Panels panels. A gated pair of panels gives one panel of output.
-template <class Encoding, int Tokens, int Panels, Activation Act, bool Gated>
+template <class Encoding, int Tokens, int Panels, Activation Act, bool Gated, bool Routed>
 struct PersistentTile {
   static_assert(Panels % 2 == 0 || !Gated, "a thread needs a channel's gate and up sums");
   using F = Encoding;
   static constexpr Activation kActivation = Act;
-  static constexpr bool kGated = Gated;
+  static constexpr bool kGated = Gated, kRouted = Routed;
   static constexpr int kUnits = Tokens / kUnitTokens, kPanels = Panels, kOutputPanels = Panels >> Gated;
   static constexpr int kTeams = 2, kThreads = 128 * (kTeams + 1);
   static constexpr int kConsumerRegisters = F::kRounded ? 232 : 224, kLoaderRegisters = 504 - 2 * kConsumerRegisters;
   using Stage = dq::Stage<F, Tokens, kTeams * Panels, F::kRowChunks>;
   using Outputs = char[kTeams][kOutputPanels][kUnits][kUnitTokens * kRowBytes];
   using Mma = Mainloop<F, Stage, Panels, F::kRowChunks, Scaling::kWeights>;
+  using Schedule = cute::conditional_t<Routed, RoutedSchedule, TileSchedule<kUnits>>;
 };
 
 template <class Tile>
@@ -69,7 +70,7 @@ class PersistentBlock {
   // Run by one thread.
   __device__ void load_weights() const {
     auto schedule = make_schedule();
-    if (!schedule.done()) {
+    if (!Tile::kRouted && !schedule.done()) {
       TileWeights<F, Stage>(p_, work_of(make_schedule().next())).prefetch(0, min(p_.prefetch_steps, steps()), *stages_);
     }
     wait_for_previous_kernel();
@@ -171,7 +172,7 @@ class PersistentBlock {
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kOutputPanels; ++i) {
           const int row = threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
-          biases[i / 2][i % 2] = load_biases(p_, 0, first_channel(piece, team, i / 2) + row);
+          biases[i / 2][i % 2] = load_biases(p_, piece.expert, first_channel(piece, team, i / 2) + row);
         }
         Barrier::wait(writable_ + team, phase);
         write_outputs<Units>(mma, factors, biases, team);
@@ -229,8 +230,8 @@ class PersistentBlock {
 
   __device__ int steps() const { return ceil_div(p_.chunks, Stage::kChunks); }
   static __device__ int rank() { return blockIdx.x % kPair; }
-  __device__ auto make_schedule() const { return TileSchedule<Tile::kUnits>(problem_, blockIdx.x / kPair); }
-  static __device__ Work work_of(const Piece& piece) { return {piece.channel_tile * kPair + rank()}; }
+  __device__ auto make_schedule() const { return typename Tile::Schedule(problem_, blockIdx.x / kPair); }
+  static __device__ Work work_of(const Piece& piece) { return {piece.channel_tile * kPair + rank(), piece.expert}; }
 
   static __device__ int first_channel(const Piece& piece, int team, int panel) {
     return ((work_of(piece).channel_tile * Tile::kTeams + team) * Tile::kOutputPanels + panel) * kPanelRows;
@@ -253,8 +254,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
                     const __grid_constant__ TensorMap residual) {
   static_assert(Planned::kStage == sizeof(typename Tile::Stage) &&
                 Planned::kEpilogue == sizeof(typename Tile::Outputs));
-  extern __shared__ __align__(1024) char shared[];
-  const PersistentBlock<Tile> block(p, shared);
+  const PersistentBlock<Tile> block(p, pinned_shared_memory());
   block.init_barriers();
 
   const int warp = warp_index();

@@ -28,7 +28,7 @@ struct PersistentProblem {
 };
 
 struct Piece {
-  int channel_tile, first_unit, units;
+  int channel_tile, first_unit, units, expert;
 };
 
 template <int TileUnits>
@@ -68,6 +68,29 @@ class TileSchedule {
   const Problem& p_;
   const Waves& w_;
   int tile_, unit_, end_;
+};
+
+// With experts a piece is one route's tokens, which start on a whole unit. The workers take the routes' tiles in turn.
+// `token_tiles` is the length of the list of routes, which may be read only after the wait for the previous kernel.
+class RoutedSchedule {
+ public:
+  __device__ RoutedSchedule(const PersistentProblem& p, int worker) : p_(p.gemm), w_(p.waves), tile_(worker) {}
+
+  __device__ bool done() const { return tile_ >= w_.token_tiles * p_.channel_tiles || route().tokens == 0; }
+
+  __device__ Piece next() {
+    const Route own = route();
+    const int channel_tile = tile_ % p_.channel_tiles;
+    tile_ += w_.workers;
+    return {channel_tile, own.first_token / kUnitTokens, ceil_div(own.tokens, kUnitTokens), own.expert};
+  }
+
+ private:
+  __device__ const Route& route() const { return static_cast<const Route*>(p_.routes)[tile_ / p_.channel_tiles]; }
+
+  const Problem& p_;
+  const Waves& w_;
+  unsigned tile_;
 };
 
 }  // namespace dq

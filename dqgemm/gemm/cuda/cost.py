@@ -34,14 +34,19 @@ def byte_chunk(encoding: Encoding, tokens: int, c: Constants) -> float:
     )
 
 
-def _busy_experts_and_tiles(gemm: Gemm, tile_tokens: int) -> tuple[float, float]:
-    """Expected, with experts, for a routing at random."""
-    if not gemm.experts:
-        return 1, ceil_div(gemm.tokens, tile_tokens)
+def random_routing(gemm: Gemm) -> tuple[float, list[float]]:
+    """How many experts are expected to get tokens, and typical numbers of tokens for one of them."""
     busy = gemm.experts * (1 - (1 - 1 / gemm.experts) ** gemm.tokens)
     mean = gemm.tokens / busy
     spread = math.sqrt(max(mean - 1, 0))
-    return busy, busy * sum(max(1, math.ceil((mean + z * spread) / tile_tokens)) for z in (-1, 0, 1, 2)) / 4
+    return busy, [max(1, mean + z * spread) for z in (-1, 0, 1, 2)]
+
+
+def _busy_experts_and_tiles(gemm: Gemm, tile_tokens: int) -> tuple[float, float]:
+    if not gemm.experts:
+        return 1, ceil_div(gemm.tokens, tile_tokens)
+    busy, counts = random_routing(gemm)
+    return busy, busy * sum(math.ceil(count / tile_tokens) for count in counts) / len(counts)
 
 
 def tiled_microseconds(gemm: Gemm, plan: GemmPlan, device: Device, c: Constants) -> float:

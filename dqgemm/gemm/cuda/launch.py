@@ -41,7 +41,7 @@ class Binding(NamedTuple):
 
     def launch(self, blocks: int, arguments: Struct, cluster: int = 1, maps: Sequence[_C.TensorMap] = ()) -> _C.Launch:
         gemm, tile, device = self.gemm, self.tile, self.device
-        kernel = tile.kernel(gemm.encoding, self.stages, gemm.activation)
+        kernel = tile.kernel_for(gemm, self.stages)
         shared_bytes = tile.shared_bytes(gemm.encoding, gemm.gated, self.stages)
         if self.operands.spread:
             # Early blocks would pile up on the SMs that are already empty. Asking for more shared memory than they

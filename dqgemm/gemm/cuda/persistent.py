@@ -1,10 +1,13 @@
 """Hopper, many tokens: pairs of blocks walk through large tiles (csrc/kernels/gemm/sm90_persistent.cuh)."""
 
+import dataclasses
+import math
+import statistics
 from collections.abc import Iterator
 
 from dqgemm.gemm.activations import is_gated, kernel_function
 from dqgemm.gemm.cuda.arguments import PersistentProblem, Waves
-from dqgemm.gemm.cuda.cost import byte_chunk, slowest, weight_megabytes
+from dqgemm.gemm.cuda.cost import byte_chunk, random_routing, slowest, weight_megabytes
 from dqgemm.gemm.cuda.launch import Binding, tensor_map
 from dqgemm.gemm.cuda.problem import Encoding, Gemm, Operands
 from dqgemm.gemm.cuda.tile import BARRIER_PAIR_BYTES, Constants, GemmPlan, Launcher, Tile, most_stages
@@ -22,6 +25,7 @@ class PersistentTile(Tile):
     """A team is a warpgroup. One more warpgroup moves the operands and the results."""
 
     family = "persistent"
+    row_multiple = UNIT_TOKENS  # because it stores whole units
 
     @property
     def threads(self) -> int:
@@ -48,7 +52,10 @@ class PersistentTile(Tile):
         return [depth] if depth >= 2 else []
 
     def plans(self, gemm: Gemm, device: Device) -> Iterator[GemmPlan]:
-        if gemm.aligned_output and not gemm.experts and (self.can_gate or not gemm.gated):
+        if gemm.experts and gemm.tokens < UNIT_TOKENS * gemm.experts:
+            return  # most rows would be padding
+        # An expert's two GEMMs take tiles of the same tokens, and the first is nearly always gated.
+        if gemm.aligned_output and gemm.has_plain_gate and (self.can_gate or not (gemm.gated or gemm.experts)):
             yield from (GemmPlan(self, 1, stages) for stages in self.stage_counts(gemm.encoding, gemm.gated, device))
 
     def waves(self, gemm: Gemm, device: Device) -> tuple[Waves, set[Pieces]]:
@@ -57,7 +64,7 @@ class PersistentTile(Tile):
         return deal(device.sm_count // PAIR, self.tokens // UNIT_TOKENS, self.channel_tiles(gemm), units)
 
     def microseconds(self, gemm: Gemm, splits: int, stages: int, device: Device, constants: Constants) -> float:
-        (waves, shares), panels, c = self.waves(gemm, device), self.rows // PANEL_ROWS, constants
+        panels, tile_units, c = self.rows // PANEL_ROWS, self.tokens // UNIT_TOKENS, constants
 
         def piece(units: int) -> float:
             if gemm.rounded_to:
@@ -67,20 +74,32 @@ class PersistentTile(Tile):
             ends = c["piece"] + c["store"] * panels * units
             return gemm.chunks * slowest(c["softness"], compute, c["latency"] / (stages * self.chunks)) + ends
 
-        tail = max(sum(map(piece, pieces)) for pieces in shares)
-        whole = waves.whole_tiles // waves.workers * piece(self.tokens // UNIT_TOKENS)
-        return c["launch"] + slowest(c["softness"], weight_megabytes(gemm) * c["memory"], whole + tail)
+        if gemm.experts:
+            busy, counts = random_routing(gemm)
+            splits_of = (divmod(math.ceil(count / UNIT_TOKENS), tile_units) for count in counts)
+            each = statistics.mean(full * piece(tile_units) + (rest and piece(rest)) for full, rest in splits_of)
+            computing = busy * self.channel_tiles(gemm) * each / (device.sm_count // PAIR) + piece(tile_units) / 2
+        else:
+            busy, (waves, shares) = 1, self.waves(gemm, device)
+            tail = max(sum(map(piece, pieces)) for pieces in shares)
+            computing = waves.whole_tiles // waves.workers * piece(tile_units) + tail
+        return c["launch"] + slowest(c["softness"], busy * weight_megabytes(gemm) * c["memory"], computing)
 
-    def kernel(self, encoding: Encoding, stages: int, activation: str | None) -> Kernel:
+    def kernel_for(self, gemm: Gemm, stages: int) -> Kernel:
+        return self.kernel(gemm.encoding, stages, gemm.activation, routed=gemm.experts > 0)
+
+    def kernel(self, encoding: Encoding, stages: int, activation: str | None, routed: bool = False) -> Kernel:
         """The activation is compiled in, because the sums leave no registers for choosing one."""
         function, gated = f"dq::Activation({kernel_function(activation)})", is_gated(activation)
         panels = self.team_rows // PANEL_ROWS
-        shape = instance("PersistentTile", encoding.cpp_type, self.tokens, panels, function, gated)
+        shape = instance("PersistentTile", encoding.cpp_type, self.tokens, panels, function, gated, routed)
         return self._kernel("sm90_persistent", shape, encoding, gated, PersistentProblem)
 
     def bind(self, gemm: Gemm, splits: int, stages: int, operands: Operands, index: int) -> Launcher:
         binding = Binding(gemm, self, splits, stages, operands, index)
         waves, _ = self.waves(gemm, binding.device)
+        if gemm.experts:
+            waves = dataclasses.replace(waves, token_tiles=self.token_tiles(gemm))
         problem = PersistentProblem(gemm=binding.problem(min(binding.prefetch_steps(), stages)), waves=waves)
         shape, box = (gemm.width, gemm.tokens), (PANEL_ROWS, UNIT_TOKENS)
         maps = [

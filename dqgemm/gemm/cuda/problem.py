@@ -53,6 +53,11 @@ class Gemm(NamedTuple):
     aligned_output: bool = True  # the output's and residual's rows start on 16 bytes, and are of `dtype`
     experts: int = 0
     rounded_to: torch.dtype | None = None  # the activations' 8-bit type, if they are rounded first
+    has_plain_gate: bool = True
+
+    def rounded(self, dtype: torch.dtype | None) -> "Gemm":
+        """With 8-bit activations. After those, an expert's results have no use for float32."""
+        return self._replace(rounded_to=dtype, aligned_output=self.aligned_output or self.experts > 0)
 
     @property
     def encoding(self) -> Encoding:

@@ -32,7 +32,7 @@ def rounded_type(codec: Codec, device: Device, multistage: bool = False) -> torc
 @functools.lru_cache(maxsize=4096)
 def rounded_if_faster(gemms: tuple[Gemm, ...], device: Device, multistage: bool = False) -> tuple[Gemm, ...]:
     """These GEMMs with rounded activations if they then take less time in all, and otherwise as they are."""
-    rounded = tuple(gemm._replace(rounded_to=rounded_type(gemm.format.codec, device, multistage)) for gemm in gemms)
+    rounded = tuple(gemm.rounded(rounded_type(gemm.format.codec, device, multistage)) for gemm in gemms)
     if not all(gemm.rounded_to and gemm.tokens > MOST_UNROUNDED_TOKENS * max(gemm.experts, 1) for gemm in rounded):
         return gemms
 

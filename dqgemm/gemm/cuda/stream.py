@@ -117,11 +117,10 @@ TILES = [
     StreamTile(200,        64, 1,                 2, 1, 1,        WEIGHTS, 1),
 ]
 BYTE_TILES = [
-    StreamTile( 64,        64, 2,                 2, 1, 1,        SUMS,    1),
+    StreamTile( 64,        64, 2,                 2, 1, 1,        SUMS,    2),
     StreamTile( 64,        64, 2,                 3, 1, 1,        SUMS,    1),
     StreamTile(128,        64, 2,                 1, 1, 1,        SUMS,    2),
     StreamTile(128,        64, 2,                 1, 2, 1,        SUMS,    1),
     StreamTile(128,        64, 2,                 2, 1, 1,        SUMS,    1),
-    StreamTile(136,        64, 2,                 2, 1, 1,        SUMS,    1),
 ]
 # fmt: on

@@ -38,6 +38,7 @@ class Tile(ABC):
     resident: int = 1  # blocks that an SM is sure to have registers for
 
     family: ClassVar[str]
+    row_multiple: ClassVar[int] = 1  # at which each expert's rows must start
 
     @property
     @abstractmethod
@@ -62,6 +63,9 @@ class Tile(ABC):
 
     @abstractmethod
     def bind(self, gemm: Gemm, splits: int, stages: int, operands: Operands, index: int) -> Launcher: ...
+
+    def kernel_for(self, gemm: Gemm, stages: int) -> Kernel:
+        return self.kernel(gemm.encoding, stages, gemm.activation)
 
     def kernels(self, encoding: Encoding, device: Device, activation: str | None) -> list[Kernel]:
         """All that this tile's plans can launch."""
@@ -148,7 +152,7 @@ class GemmPlan(NamedTuple):
         return () if undivided else (tile.scale_sums, tile.team_chunks, tile.teams_k, self.splits)
 
     def kernel(self, gemm: Gemm) -> Kernel:
-        return self.tile.kernel(gemm.encoding, self.stages, gemm.activation)
+        return self.tile.kernel_for(gemm, self.stages)
 
     def bind(self, gemm: Gemm, operands: Operands, index: int) -> Launcher:
         return self.tile.bind(gemm, self.splits, self.stages, operands, index)

@@ -7,6 +7,7 @@ import torch
 
 from dqgemm.gemm.activations import ACTIVATIONS, is_gated
 from dqgemm.gemm.cuda.arguments import Dense, Gather
+from dqgemm.gemm.cuda.persistent import PersistentTile
 from dqgemm.gemm.cuda.plan import plan, tiles_for
 from dqgemm.gemm.cuda.problem import Encoding, Gemm
 from dqgemm.gemm.cuda.rounding import rounded_type, rounding_kernel
@@ -81,6 +82,20 @@ def kernels(
         for kernel in codec_kernels(codec, dtype, device, ACTIVATIONS, False, input_bits)
     )
     return list(dict.fromkeys(found))
+
+
+def routed_kernels(
+    device: Device, dtypes: Sequence[torch.dtype], codecs: Sequence[Codec], input_bits: int = 16
+) -> list[Kernel]:
+    """What experts in these formats can need beyond the kernels of other layers."""
+    found = []
+    for dtype, codec in itertools.product(dtypes, codecs):
+        for rounded_to in {None, rounded_type(codec, device) if input_bits == 8 else None}:
+            encoding = Encoding.of(codec, dtype, rounded_to)
+            tiles = [t for t in tiles_for(encoding, device, False) if isinstance(t, PersistentTile) and t.can_gate]
+            activations = [*ACTIVATIONS, None] if rounded_to else ACTIVATIONS
+            found += [tile.kernel(encoding, 0, name, routed=True) for tile in tiles for name in activations]
+    return found
 
 
 def codecs(
