@@ -74,8 +74,7 @@ class Branch(NamedTuple):
         self, last: Projection, x: Tensor, residual: Tensor, batch: Batch, linked_to: "Branch | None"
     ) -> Pending:
         if linked_to and linked_to.first:
-            later = linked_to.first.parts[0].packed.words if isinstance(self.work, Attention) else None
-            return last.add_and_start_norm(x, residual, NextNorm(*linked_to.before, later))
+            return last.add_and_start_norm(x, residual, NextNorm(*linked_to.before))
         last(x, residual, residual, input_bits=batch.input_bits)
         return None
 

@@ -144,14 +144,13 @@ def prepare(
     first, second, unsorted = first._replace(tokens=rows), second._replace(tokens=rows), first._replace(tokens=tokens)
     x_width, hidden_width, routes = mixture.gate_up.stored_columns, first.width, first_plan.tile.token_tiles(first)
     rounds = first.rounded_to is not None
-    results = dtype if rounds else torch.float32
 
     sizes = (
         rounded_bytes(unsorted) if rounds else 0,
         rounded_bytes(first) if rounds else rows * x_width * 2,
         rows * hidden_width * 2,
         rounded_bytes(second) if rounds else 0,
-        rows * second.width * results.itemsize,
+        rows * second.width * (2 if rounds else 4),
         pairs * 4,
         routes * ROUTE_BYTES,
     )
@@ -204,7 +203,12 @@ def prepare(
         runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
         dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * mixture.experts)
     summing = Combine(
-        format=choice_format, stride=second.width, width=width, top_k=top_k, weight_type=FLOAT_TYPES[weight_dtype]
+        format=choice_format,
+        stride=second.width,
+        width=width,
+        top_k=top_k,
+        weight_type=FLOAT_TYPES[weight_dtype],
+        wide_results=not rounds,
     )
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
@@ -213,7 +217,7 @@ def prepare(
         first_plan.bind(first, into_hidden, index),
         bind_rounding(second, hidden_width, index) if rounds else None,
         second_plan.bind(second, into_results, index),
-        bind_kernel(combine_kernel(dtype, results), index, sum_grid, COMBINE_THREADS, summing),
+        bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
         offsets,
     )
 
@@ -234,10 +238,8 @@ def _format_kernels(format: MixtureFormat, dtype: torch.dtype, device: Device, m
         rounded = [gemm.rounded(rounded_type(gemm.format.codec, device, multistage)) for gemm in gemms]
     else:
         rounded = []
-    rounded = [gemm for gemm in rounded if gemm.rounded_to]
     planned += [(gemm, plan) for gemm in (*gemms, *rounded) for plan in candidates(gemm, device, multistage)]
     multiplying = [plan.kernel(gemm) for gemm, plan in planned]
     rounding = [rounding_kernel(dtype, gemm.rounded_to) for gemm in rounded if gemm.rounded_to]
-    rounding += [combine_kernel(dtype, dtype)] if rounded else []
     backward = [dequantize_kernel(stack.codec, dtype) for stack in (format.gate_up, format.down)]
     return list(dict.fromkeys([DISPATCH, combine_kernel(dtype), *multiplying, *rounding, *backward]))

@@ -31,6 +31,7 @@ class Combine(Struct, pointers=("results", "places", "choices", "weights", "out"
     width: int
     top_k: int
     weight_type: int
+    wide_results: bool
 
 
 class Routing(Struct, pointers=("x", "weight", "logits", "choices", "weights")):
@@ -45,8 +46,8 @@ DISPATCH = Kernel("experts/dispatch.cuh", "dq::dispatch", Dispatch)
 CHOOSE_EXPERTS = Kernel("experts/router.cuh", "dq::choose_experts", Routing)
 
 
-def combine_kernel(dtype: torch.dtype, results: torch.dtype = torch.float32) -> Kernel:
-    return Kernel("experts/combine.cuh", instance("combine", TYPES[dtype], TYPES[results]), Combine)
+def combine_kernel(dtype: torch.dtype) -> Kernel:
+    return Kernel("experts/combine.cuh", instance("combine", TYPES[dtype]), Combine)
 
 
 def score_kernel(dtype: torch.dtype) -> Kernel:
@@ -54,5 +55,4 @@ def score_kernel(dtype: torch.dtype) -> Kernel:
 
 
 def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:
-    combining = (combine_kernel(dtype, results) for dtype in dtypes for results in (torch.float32, dtype))
-    return [DISPATCH, *combining, *map(score_kernel, dtypes), CHOOSE_EXPERTS]
+    return [DISPATCH, *map(combine_kernel, dtypes), *map(score_kernel, dtypes), CHOOSE_EXPERTS]

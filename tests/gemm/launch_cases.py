@@ -74,16 +74,15 @@ def test_stream(gpu, monkeypatch):
 
 def test_linked(gpu, monkeypatch):
     monkeypatch.setattr(linked, "plan", lambda *_: GemmPlan(linked.LinkedTile(8, 64, 2, 1, 1), splits=2, stages=3))
-    packed, later = empty_packed(N, 2560, 4, 128, False, BF16), torch.empty(1 << 20, dtype=torch.uint8)
+    packed = empty_packed(N, 2560, 4, 128, False, BF16)
     x = linked.HalfNormed(torch.empty(3, 2560, dtype=BF16), torch.empty(3, 40), 0.25)
     (residual, out), gain = torch.empty(2, 3, N, dtype=BF16), torch.empty(N, dtype=BF16)
-    result = linked.run(x, packed, None, None, residual, out, linked.NextNorm(gain, 0.5, later))
+    result = linked.run(x, packed, None, None, residual, out, linked.NextNorm(gain, 0.5))
     (launched,) = gpu.launches()
     gemm = weight_pointers(packed) | pointers(x=x.weighted, residual=residual, out=out)
     assert gemm.items() <= launched.arguments.pop("gemm").items()
-    links = pointers(squares=x.squares, gain=gain, weighted=result.weighted, out_squares=result.squares, later=later)
-    pace = {"later_pieces": 256, "later_stride": 4096, "pause": linked.LATER_CYCLES // 6}
-    assert launched.arguments == links | pace | {"epsilon": 0.25}
+    links = pointers(squares=x.squares, gain=gain, weighted=result.weighted, out_squares=result.squares)
+    assert launched.arguments == links | {"epsilon": 0.25}
     assert (result.squares.shape, result.epsilon) == ((3, PANELS), 0.5)
     assert launched.grid == (2 * PANELS, 1) and launched.maps == [matrix_map(x.weighted, 3)]
 
@@ -219,7 +218,7 @@ def test_experts(gpu, monkeypatch, weights_on_input):
     }  # fmt: skip
     assert combine == pointers(choices=index, out=out) | {
         "results": results, "places": places, "weights": after, "format": format, "stride": 320, "width": HIDDEN,
-        "top_k": TOP_K, "weight_type": FLOAT32,
+        "top_k": TOP_K, "weight_type": FLOAT32, "wide_results": 1,
     }  # fmt: skip
     assert [launched.grid for launched in launches] == [(3, 1), (2 * 10, 1), (3 * 10, 1), (11, 1)]
 
@@ -231,7 +230,7 @@ def test_experts_with_many_rounded_tokens_start_on_whole_units(gpu):
     _, dispatch, gate_up, round_hidden, down, combine = gpu.launches()
     rows, routes = 3392, 33  # 3000 and 63 for each expert, in whole units; and tiles of 128
     assert dispatch.arguments.items() >= {"rows": rows, "row_multiple": 64, "max_routes": routes}.items()
-    assert round_hidden.grid == (rows, 1) and combine.kernel.entry == "dq::combine<dq::bf16, dq::bf16>"
+    assert round_hidden.grid == (rows, 1) and not combine.arguments["wide_results"]
     for launched, width in ((gate_up, 1024), (down, 1536)):
         gemm = launched.arguments["gemm"]
         assert (gemm["tokens"], gemm["routes"]) == (rows, dispatch.arguments["routes"])

@@ -49,7 +49,7 @@ def test_starting_a_norm(each_plan, tokens, monkeypatch):
     for packed in each_plan(448, 1216, tokens):
         out, around = poisoned(tokens, 448)
         residual = out.normal_().clone()
-        weighted, squares, _ = linked.run(x, packed, bias, None, out, out, linked.NextNorm(gain, EPSILON, packed.words))
+        weighted, squares, _ = linked.run(x, packed, bias, None, out, out, linked.NextNorm(gain, EPSILON))
         assert_right(out, x, packed, bias, None, residual)
         assert around.isfinite().sum() == out.numel()
         assert torch.equal(weighted, out * gain)

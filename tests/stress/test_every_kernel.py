@@ -28,7 +28,7 @@ def linked_gemms(tokens):
     if not linked.has_kernels(BF16, device_facts(0)):
         pytest.skip("only Hopper's own family has these kernels")
     first, second = random_weight(1024, 2048), random_weight(2048, 1024)
-    x, residual, norm = randn(tokens, 2048), randn(tokens, 1024), linked.NextNorm(randn(1024), 1e-5, second.words)
+    x, residual, norm = randn(tokens, 2048), randn(tokens, 1024), linked.NextNorm(randn(1024), 1e-5)
 
     def call():
         half_normed = linked.run(x, first, None, None, residual, torch.empty_like(residual), norm)

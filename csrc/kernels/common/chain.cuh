@@ -5,7 +5,8 @@
 namespace dq {
 
 // Until this returns, nothing read from global memory may affect a result: the kernel before may be writing any of it,
-// weights included. Every block calls it, so that a finished kernel implies that all before it have finished.
+// weights included, except inside a Decoder's step. Every block calls it, so that a finished kernel implies that all
+// before it have finished.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -15,6 +15,7 @@ struct Combine {
   ChoiceFormat format;
   int stride, width, top_k;
   FloatType weight_type;
+  int wide_results;  // they are float32, and otherwise of the output's type
 };
 
 constexpr int kCombineThreads = 128;
@@ -25,11 +26,9 @@ struct alignas(4 * sizeof(Result)) FourResults {
   Result values[4];
 };
 
-// Blocks along x are tokens; a thread takes four channels. The launch bound frees registers for the loads in flight.
+// Blocks along x are tokens; a thread takes four channels.
 template <class T, class Result>
-__global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_constant__ Combine p) {
-  admit_next_kernel();
-  wait_for_previous_kernel();
+__device__ void sum_results(const Combine& p) {
   const int channel = (blockIdx.y * kCombineThreads + threadIdx.x) * 4;
   const int lane = threadIdx.x % 32, column = min(channel, p.stride - 4);  // lanes past the end stay for the shuffles
   float totals[4] = {};
@@ -60,6 +59,15 @@ __global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_const
   for (int i = 0; i < 4; ++i) {
     if (channel + i < p.width) out[i] = totals[i];
   }
+}
+
+// The launch bound frees registers for the loads in flight.
+template <class T>
+__global__ void __launch_bounds__(kCombineThreads, 1) combine(const __grid_constant__ Combine p) {
+  admit_next_kernel();
+  wait_for_previous_kernel();
+  if (p.wide_results) sum_results<T, float>(p);
+  else sum_results<T, T>(p);
 }
 
 }  // namespace dq

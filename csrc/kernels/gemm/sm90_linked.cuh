@@ -14,16 +14,11 @@ struct LinkedProblem {
   const bf16* gain;      // [width]; null if no norm follows
   bf16* weighted;        // [tokens][width]: the output times the gains
   float* out_squares;    // [tokens][panels]
-  const char* later;     // the words of the next GEMM
   Problem gemm;
   float epsilon;
-  int later_pieces, later_stride;  // how many pieces of those words go to L2, and how many bytes apart they start
-  int pause;                       // clock cycles between a block's pieces
 };
 
-constexpr int kLaterPieceBytes = 4096;
-
-// What a StreamBlock's consumers do for the kernels around it.
+// What a StreamBlock does for the kernels around it.
 template <class Tile>
 class NormLinks {
   static_assert(cute::is_same_v<typename Tile::F::Output, bf16>, "float16 lacks the range for values not yet normed");
@@ -32,19 +27,17 @@ class NormLinks {
   static_assert(kTokenLanes * Tile::kTokens <= Tile::kConsumers);
 
  public:
+  // No kernel of a step writes weights. With more early steps, the first activations would queue behind them.
+  static constexpr int kEarlySteps = 2;
+
   __device__ explicit NormLinks(const LinkedProblem& p) : p_(p) {}
 
-  // Memory idles under a short attention kernel, so the GEMM that waits for it fetches some of the next one's weights.
-  // The pauses keep the queues short for attention's own loads.
+  // A GEMM that finishes a norm lets the next kernel start at once, to set itself up and load its first weights.
+  __device__ bool admits_early() const { return p_.squares; }
+
   __device__ void prefetch(const Work& work) const {
-    if (threadIdx.x > 0) return;
-    if (p_.gain) prefetch_to_l2(p_.gain + work.channel_tile * Tile::kRows, tile_width(work) * sizeof(bf16));
-#pragma unroll 1
-    for (int piece = blockIdx.x; piece < p_.later_pieces; piece += gridDim.x) {
-      prefetch_to_l2(p_.later + int64_t(piece) * p_.later_stride, kLaterPieceBytes);
-      for (const int start = clock(); int(clock()) - start < p_.pause;) {
-      }
-    }
+    if (threadIdx.x == 0 && p_.gain)
+      prefetch_to_l2(p_.gain + work.channel_tile * Tile::kRows, tile_width(work) * sizeof(bf16));
   }
 
   // The block's barriers after its main loop put this before any call of `scaled`.

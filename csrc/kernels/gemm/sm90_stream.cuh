@@ -23,8 +23,11 @@ struct StreamTile {
   using Mma = Mainloop<F, Stage, Panels, Chunks, How>;
 };
 
-// What a block's consumers do for the kernels around it: here, nothing. sm90_linked.cuh has the alternative.
+// What a block does for the kernels around it: here, nothing. sm90_linked.cuh has the alternative.
 struct NoLinks {
+  static constexpr int kEarlySteps = 0;  // whose weights are loaded while the kernel before still runs
+
+  __device__ bool admits_early() const { return false; }
   __device__ void prefetch(const Work&) const {}
   __device__ void find_factors(const Work&, float*) const {}
   __device__ void load_gains(int) const {}
@@ -73,13 +76,23 @@ class StreamBlock {
 
   // One thread runs this, so that its addresses stay in the uniform registers from which bulk copies take them.
   // Only tile_tokens rows of x are loaded. The rest of a stage is stale, and reaches no sum that is stored.
-  __device__ void produce(const Work& work, const TensorMap& x) const {
+  template <class Links>
+  __device__ void produce(const Work& work, const TensorMap& x, const Links& links) const {
     const TileWeights<F, Stage> weights(p_, work);
     const int end = steps_.first + steps_.count, x_row = p_.x_stride ? work.first_token : 0;
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&x));
     if (!p_.routes) prefetch(weights);
     const uint64_t policy = p_.evict_weights ? kEvictFirst : kEvictNormal;
+    const auto load_weights = [&](int step, Stage& stage, uint64_t* full) {
+      Barrier::arrive_and_expect_tx(full, Stage::kRows * p_.tile_tokens * kRowBytes + weights.bytes(step));
+      weights.for_each_run(step, stage,
+                           [&](auto& to, const char* from, int bytes) { bulk_copy(to, from, bytes, full, policy); });
+    };
+    const int early = Links::kEarlySteps ? min(Links::kEarlySteps, min(p_.stages, steps_.count)) : 0;
+#pragma unroll 1
+    for (int slot = 0; slot < early; ++slot) load_weights(steps_.first + slot, stages_[slot], full_ + slot);
     wait_for_previous_kernel();
+    if (links.admits_early()) admit_next_kernel();
 
     RingCursor cursor;
 #pragma unroll 1
@@ -87,9 +100,7 @@ class StreamBlock {
       Stage& stage = stages_[cursor.slot];
       uint64_t* full = full_ + cursor.slot;
       if (step >= steps_.first + p_.stages) Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
-      Barrier::arrive_and_expect_tx(full, Stage::kRows * p_.tile_tokens * kRowBytes + weights.bytes(step));
-      weights.for_each_run(step, stage,
-                           [&](auto& to, const char* from, int bytes) { bulk_copy(to, from, bytes, full, policy); });
+      if (!Links::kEarlySteps || step >= steps_.first + early) load_weights(step, stage, full);
 #pragma unroll
       for (int i = 0; i < Stage::kRows; ++i) {
         const int column = (step * Stage::kChunks + i * F::kRowChunks) * kChunkColumns;
@@ -176,7 +187,7 @@ __device__ void run_stream_block(const Problem& p, const TensorMap& x, Links lin
   if (warp < Tile::kConsumers / 32) {
     block.consume(work, warp / 4, links);
   } else {
-    if (cute::elect_one_sync()) block.produce(work, x);
+    if (cute::elect_one_sync()) block.produce(work, x, links);
     __syncwarp();
     if (p.splits > 1) cluster_sync_shared();  // every thread of the cluster takes part
   }

@@ -3,7 +3,7 @@
 from dqgemm.runtime import Int64, Struct
 
 PROBLEM_POINTERS = ("x", "words", "records", "exponent", "bias", "residual", "out", "routes", "workspace")
-LINKED_POINTERS = ("squares", "gain", "weighted", "out_squares", "later")
+LINKED_POINTERS = ("squares", "gain", "weighted", "out_squares")
 
 
 class ChoiceFormat(Struct):
@@ -64,9 +64,6 @@ class PersistentProblem(Struct):
 class LinkedProblem(Struct, pointers=LINKED_POINTERS):
     gemm: Problem
     epsilon: float
-    later_pieces: int
-    later_stride: int
-    pause: int
 
 
 class Gather(Struct, pointers=("x", "columns", "out")):

@@ -25,13 +25,6 @@ DTYPE = torch.bfloat16
 MOST_TOKENS = 64
 PLANNED_TOKENS = range(8, MOST_TOKENS + 1, 8)
 
-# With more tokens than this, attention keeps memory busy by itself.
-MOST_PREFETCHING_TOKENS = 4
-LATER_PIECE_BYTES = 4096
-LATER_BYTES = 16e6
-LATER_CYCLES = 8000
-PREFETCHES_ALL = True
-
 
 class HalfNormed(NamedTuple):
     """A norm's result, but for each token's factor."""
@@ -44,7 +37,6 @@ class HalfNormed(NamedTuple):
 class NextNorm(NamedTuple):
     gain: Tensor
     epsilon: float
-    later: Tensor | None = None  # the words of the GEMM after it, if memory idles before this one
 
 
 class LinkedTile(StreamTile):
@@ -76,18 +68,17 @@ def run(
     out: Tensor,
     norm: NextNorm | None = None,
 ) -> HalfNormed | None:
-    """Writes activation(x W^T + bias) + residual to out, and starts `norm` on that. All tensors are contiguous."""
+    """Writes activation(x W^T + bias) + residual to out, and starts `norm` on that. All tensors are contiguous.
+
+    The kernel reads the weight while the kernels before it still run, so those may not write it.
+    """
     x, squares, epsilon = x if isinstance(x, HalfNormed) else (x, None, 0.0)
     index, tokens = x.get_device(), len(x)
-    gain, later = (norm.gain, norm.later) if norm else (None, None)
     result = norm and HalfNormed(
         out.new_empty(out.shape), out.new_empty(tokens, packed.format.panels, dtype=torch.float32), norm.epsilon
     )
-    later_bytes = 0 if later is None else later.nbytes
-    launch = _prepare(
-        packed.format, index, tokens, None if bias is None else bias.dtype, activation, epsilon, later_bytes
-    )
-    links = _addresses(squares, gain, *(result or (None, None))[:2], later)
+    launch = _prepare(packed.format, index, tokens, None if bias is None else bias.dtype, activation, epsilon)
+    links = _addresses(squares, norm and norm.gain, *(result or (None, None))[:2])
     launch(
         current_stream(index), *links, x.data_ptr(), *weight_pointers(packed), *_addresses(bias, residual, out), 0, 0
     )
@@ -129,7 +120,6 @@ def _prepare(
     bias_dtype: torch.dtype | None,
     activation: str | None,
     epsilon: float,
-    later_bytes: int,
 ) -> Launcher:
     gemm = Gemm(format, DTYPE, tokens, activation)
     chosen = plan(gemm._replace(tokens=ceil_div(tokens, 8) * 8), device_facts(index))
@@ -137,15 +127,6 @@ def _prepare(
         format.in_features, format.in_features, gemm.width, gemm.width, bias_dtype or DTYPE, spread=True
     )
     binding = Binding(gemm, *chosen, operands, index)
-    blocks = binding.tiles * chosen.splits
-    prefetches = later_bytes > 0 and tokens <= MOST_PREFETCHING_TOKENS
-    pieces = int(min(LATER_BYTES, later_bytes)) // LATER_PIECE_BYTES * prefetches
-    arguments = LinkedProblem(
-        gemm=binding.problem(chosen.tile.steps(gemm) if prefetches and PREFETCHES_ALL else binding.prefetch_steps()),
-        epsilon=epsilon,
-        later_pieces=pieces,
-        later_stride=later_bytes // max(pieces, 1) // 128 * 128,
-        pause=LATER_CYCLES // max(ceil_div(pieces, blocks), 1),
-    )
+    arguments = LinkedProblem(gemm=binding.problem(prefetch_steps=0), epsilon=epsilon)
     x_map = binding.x_map(binding.tile_tokens, pointers_before=len(LINKED_POINTERS))
-    return binding.launch(blocks, arguments, chosen.splits, [x_map])
+    return binding.launch(binding.tiles * chosen.splits, arguments, chosen.splits, [x_map])
