@@ -11,6 +11,7 @@ from bench.timing import Call, Entry, attempt, build_copies, race
 from bench.weights import Weight
 
 DTYPE, EPSILON = torch.bfloat16, 1e-5
+GAIN = 0.25  # with a larger one, rounding errors grow through the random layers
 LAYERS, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY, PAGE = 32, 32, 8, 128, 128256, 16
 DISTINCT_BLOCKS = 4  # the layers take turns with these weights, which are several times L2's size
 GEMMS = ("marlin", "machete", "humming")
@@ -27,7 +28,7 @@ class VllmStep:
         self.table = torch.randn(VOCABULARY, HEADS * HEAD_SIZE, dtype=DTYPE, device="cuda")
 
     def microseconds(self, batch: int, context: int) -> dict[str, float]:
-        """For each GEMM. Rounding errors grow through 32 random layers, so a graph is checked against its eager run."""
+        """For each GEMM. Its graph is checked against its eager run."""
         pages = batch * -(-context // PAGE)
         caches = torch.randn(LAYERS, 2, pages, PAGE, KV_HEADS, HEAD_SIZE, dtype=DTYPE, device="cuda")
         page_table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(batch, -1)
@@ -46,7 +47,7 @@ class VllmStep:
         attend = fa3_decode(like_queries, caches[0, 0], lengths, page_table)
         angles = torch.rand(context, HEAD_SIZE // 2, device="cuda") * 6
         rotary = torch.cat([angles.cos(), angles.sin()], 1).to(DTYPE)
-        gain, one = torch.ones_like(self.table[0]), torch.ones((), device="cuda")
+        gain, one = torch.full_like(self.table[0], GAIN), torch.ones((), device="cuda")
 
         def step() -> Tensor:
             x = self.table[tokens]
