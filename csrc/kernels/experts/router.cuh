@@ -1,77 +1,136 @@
-// A mixture's router in two launches: every expert's logit, then each token's best few and their softmax weights.
+// A mixture's router in one launch: every expert's logit, then each token's best few and their softmax weights.
+//
+// A cluster takes eight tokens. Its blocks share out first the experts, to score them, and then the tokens, to choose
+// for them. Without clusters, one block does it all, with the same result.
 #pragma once
 
 #include "common/chain.cuh"
-#include "common/eight.cuh"
+#include "common/cluster.cuh"
+#include "common/ordered.cuh"
+#include "common/sm80.cuh"
 #include "common/warp.cuh"
 
 namespace dq {
 
 struct Routing {
-  const void *x, *weight;  // [tokens][width] and [experts][width]
-  float* logits;           // [tokens][experts]
-  int* choices;            // [tokens][top_k], the best first
+  const uint4 *x, *weight;  // [tokens][width] and [experts][width]
+  const float* bias;        // [experts]; may be null
+  int* choices;             // [tokens][top_k], the best first
   float* weights;
   int tokens, experts, width, top_k;  // `width` is in vectors of eight elements
   int normalized;                     // the softmax is over the chosen experts alone
+  int blocks;                         // in a cluster: a power of two
 };
 
-constexpr int kRouterWarps = 4, kRouterTokens = 8;
+constexpr int kRouterWarps = 16, kRouterThreads = 32 * kRouterWarps;
+constexpr int kRouterExperts = 16, kRouterTokens = 8;  // a tile, which is one tensor core instruction's result
 
-// A warp multiplies one expert's row by kRouterTokens tokens.
+// A warp's share of a tile's sums, as an accumulator fragment. A dot product may take its columns in any order, so a
+// lane passes the eight adjacent ones of each load to the tensor core as they are.
 template <class T>
-__global__ void __launch_bounds__(32 * kRouterWarps) score_experts(const __grid_constant__ Routing p) {
-  admit_next_kernel();
-  const int lane = threadIdx.x % 32, expert = min(blockIdx.y * kRouterWarps + threadIdx.x / 32, p.experts - 1);
-  const int first = blockIdx.x * kRouterTokens, tokens = min(p.tokens - first, kRouterTokens);
-  const auto* row = static_cast<const Eight<T>*>(p.weight) + int64_t(expert) * p.width;
-  const auto* x = static_cast<const Eight<T>*>(p.x) + int64_t(first) * p.width;
-  if (blockIdx.x == 0 && lane == 0) prefetch_to_l2(row, p.width * sizeof(*row));
-  wait_for_previous_kernel();
-
-  float sums[kRouterTokens] = {};
-#pragma unroll 4
-  for (int at = lane; at < p.width; at += 32) {
-    const Eight<T> weights = row[at];
+__device__ float4 partial_logits(const Routing& p, int first_expert, int first_token) {
+  constexpr int kInFlight = 4, kWarpVectors = 4 * kInFlight;
+  const int row = threadIdx.x % 32 / 4;
+  const uint4* upper = p.weight + int64_t(min(first_expert + row, p.experts - 1)) * p.width;
+  const uint4* lower = p.weight + int64_t(min(first_expert + row + 8, p.experts - 1)) * p.width;
+  const uint4* token = p.x + int64_t(min(first_token + row, p.tokens - 1)) * p.width;
+  float sums[4] = {};
+#pragma unroll 1
+  for (int start = threadIdx.x / 32 * kWarpVectors; start < p.width; start += kRouterWarps * kWarpVectors) {
+    uint4 a[kInFlight][2] = {}, b[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kRouterTokens; ++i)
-      sums[i] = weights.dot(Eight<T>(x[min(i, tokens - 1) * p.width + at]), sums[i]);
+    for (int i = 0; i < kInFlight; ++i) {
+      const int at = start + 4 * i + threadIdx.x % 4;
+      if (at < p.width) a[i][0] = upper[at], a[i][1] = lower[at], b[i] = token[at];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t columns[] = {b[i].x, b[i].y, b[i].z, b[i].w};
+      mma<T>({a[i][0].x, a[i][1].x, a[i][0].y, a[i][1].y}, columns, sums);
+      mma<T>({a[i][0].z, a[i][1].z, a[i][0].w, a[i][1].w}, columns + 2, sums);
+    }
   }
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+// Fills a tile of logits[kRouterTokens][experts], which are kept as ordered integers.
+template <class T>
+__device__ void score_tile(const Routing& p, int first_expert, int first_token, uint32_t* logits) {
+  __shared__ float4 parts[kRouterWarps][32];
+  // Thread i adds up value i % 4 of lane i / 4's fragments.
+  const int lane = threadIdx.x / 4, value = threadIdx.x % 4;
+  const int expert = first_expert + lane / 4 + value / 2 * 8, token = lane % 4 * 2 + value % 2;
+  const bool has_logit = lane < 32 && expert < p.experts;
+  const float bias = has_logit && p.bias ? p.bias[expert] : 0;
+  parts[threadIdx.x / 32][threadIdx.x % 32] = partial_logits<T>(p, first_expert, first_token);
+  __syncthreads();
+  if (has_logit) {
+    float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kRouterTokens; ++i) {
-    const float logit = warp_sum(sums[i]);
-    if (lane == 0 && i < tokens) p.logits[int64_t(first + i) * p.experts + expert] = logit;
+    for (const auto& part : parts) sum += reinterpret_cast<const float*>(part)[threadIdx.x];
+    logits[token * p.experts + expert] = to_ordered(sum + bias);
+  }
+  __syncthreads();
+}
+
+// Lists a token's best experts. Four lanes count the experts that beat one; of equal ones, the lowest wins.
+__device__ inline void rank_experts(const Routing& p, const uint32_t* logits, int* best) {
+  for (int first = 0; first < p.experts; first += kRouterThreads / 4) {
+    const int expert = first + threadIdx.x / 4;
+    const uint32_t own = logits[min(expert, p.experts - 1)];
+    int place = 0;
+#pragma unroll 8
+    for (int other = threadIdx.x % 4; other < p.experts; other += 4) place += logits[other] > own - (other < expert);
+    place += __shfl_xor_sync(~0u, place, 1);
+    place += __shfl_xor_sync(~0u, place, 2);
+    if (threadIdx.x % 4 == 0 && expert < p.experts && place < p.top_k) best[place] = expert;
   }
 }
 
-// A warp for each token, with its logits in shared memory. Of equal ones the lowest expert wins.
-__global__ void __launch_bounds__(32) choose_experts(const __grid_constant__ Routing p) {
-  extern __shared__ float logits[];
-  constexpr float kTaken = -__builtin_bit_cast(float, 0x7f800000);
-  admit_next_kernel();
-  wait_for_previous_kernel();
-  const int lane = threadIdx.x;
-  const int64_t token = blockIdx.x;
-  float largest = kTaken, total = 0;
-  for (int e = lane; e < p.experts; e += 32) largest = fmaxf(largest, logits[e] = p.logits[token * p.experts + e]);
-  largest = warp_max(largest);
-  for (int e = lane; e < p.experts && !p.normalized; e += 32) total += __expf(logits[e] - largest);
+// By one warp, in which a lane takes one choice.
+__device__ inline void write_choices(const Routing& p, const uint32_t* logits, const int* best, int64_t token) {
+  const int lane = threadIdx.x % 32, expert = best[min(lane, p.top_k - 1)];
+  const float largest = from_ordered(logits[best[0]]);
+  const auto share = [&](int of) { return __expf(from_ordered(logits[of]) - largest); };
+  float total = p.normalized && lane < p.top_k ? share(expert) : 0;
+#pragma unroll 1
+  for (int other = lane; other < p.experts && !p.normalized; other += 32) total += share(other);
   total = warp_sum(total);
+  if (lane >= p.top_k) return;
+  p.choices[token * p.top_k + lane] = expert;
+  p.weights[token * p.top_k + lane] = __fdividef(share(expert), total);
+}
 
-  float own_weight = 0;
-  for (int choice = 0; choice < p.top_k; ++choice) {
-    float own = kTaken;
-    unsigned expert = ~0u;  // none, if all are NaN
-    for (int e = lane; e < p.experts; e += 32) {
-      if (logits[e] > own) own = logits[e], expert = e;
-    }
-    const float best = warp_max(own), weight = __expf(best - largest);
-    const unsigned winner = __reduce_min_sync(~0u, own == best ? expert : ~0u);
-    if (winner == expert && winner < p.experts) logits[winner] = kTaken;
-    if (p.normalized) total += weight;
-    if (lane == choice) p.choices[token * p.top_k + choice] = winner, own_weight = weight;
+template <class T>
+__global__ void __launch_bounds__(kRouterThreads, 1) route(const __grid_constant__ Routing p) {
+  extern __shared__ uint32_t logits[];
+  __shared__ int best[kRouterTokens][32];
+  admit_next_kernel();
+  const int rank = blockIdx.x % p.blocks, warp = threadIdx.x / 32;
+  const int first_token = blockIdx.x / p.blocks * kRouterTokens, tokens = min(p.tokens - first_token, kRouterTokens);
+  if (first_token == 0 && threadIdx.x % 32 == 0) {
+    for (int expert = rank * kRouterExperts + warp; expert < p.experts; expert += p.blocks * kRouterExperts)
+      prefetch_to_l2(p.weight + int64_t(expert) * p.width, p.width * sizeof(uint4));
   }
-  if (lane < p.top_k) p.weights[token * p.top_k + lane] = __fdividef(own_weight, total);
+  wait_for_previous_kernel();
+
+  for (int expert = rank * kRouterExperts; expert < p.experts; expert += p.blocks * kRouterExperts)
+    score_tile<T>(p, expert, first_token, logits);
+  if (p.blocks > 1) {
+    cluster_sync_shared();
+    for (int token = rank; token < tokens; token += p.blocks) {
+      for (int expert = threadIdx.x; expert < p.experts; expert += kRouterThreads) {
+        uint32_t& logit = logits[token * p.experts + expert];
+        logit = in_block(expert / kRouterExperts & p.blocks - 1, logit);
+      }
+    }
+    leave_cluster();
+    __syncthreads();
+  }
+  for (int token = rank; token < tokens; token += p.blocks) rank_experts(p, logits + token * p.experts, best[token]);
+  __syncthreads();
+  if (const int token = rank + warp * p.blocks; token < tokens)
+    write_choices(p, logits + token * p.experts, best[token], first_token + token);
 }
 
 }  // namespace dq
