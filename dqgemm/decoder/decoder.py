@@ -131,7 +131,8 @@ class Decoder:
         finally:
             if streamer is not None:
                 streamer.end()
-        sequences = torch.cat([input_ids.to(prompts.ids), answers.sequences[:, answers.start : answers.end]], 1)
+        new_ids = answers.sequences[:, answers.start : answers.end]
+        sequences = torch.cat([ids.to(prompts.ids) for ids in (input_ids, new_ids)], 1)
         if generation.config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences=sequences, scores=answers.scores, logits=answers.logits)
         return sequences
