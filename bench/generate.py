@@ -9,43 +9,63 @@ import torch
 
 import dqgemm
 from bench.decoder import time_generate
+from bench.models import SHAPES, random_model
 from bench.report import count
 
-ROUNDS = 3
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}  # Qwen2.5's
 
 
 def measure(model: Any, args: argparse.Namespace) -> dict[str, float]:
-    """Tokens a second after the first: the median of rounds in which the two take turns."""
+    """Tokens a second after the first: the median of rounds in which the contenders take turns."""
     model.generation_config.eos_token_id = None
     decoder = dqgemm.Decoder(model, args.batch, args.context + args.new_tokens)
-    print(f"Decoder runs {decoder.path}")
+    print(f"Decoder runs {getattr(decoder, 'path', 'the fused step')}")  # release 0.1 can be timed too
     prompts = torch.randint(model.config.get_text_config().vocab_size, (args.batch, args.context), device=model.device)
-    generators = {"transformers": model, "Decoder": decoder}
-    rounds = [
-        {name: time_generate(generator, prompts, args.new_tokens) for name, generator in generators.items()}
-        for _ in range(ROUNDS)
-    ]
-    return {name: statistics.median(times[name]["tokens_per_s"] for times in rounds) for name in generators}
+    contenders: dict[str, tuple[Any, dict[str, Any]]] = {} if args.decoder_only else {"transformers": (model, {})}
+    contenders |= {"Decoder": (decoder, {}), "Decoder, sampling": (decoder, SAMPLING)}
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(args.rounds):
+        for name, (generator, settings) in contenders.items():
+            rates[name].append(time_generate(generator, prompts, args.new_tokens, **settings)["tokens_per_s"])
+    return {name: statistics.median(each) for name, each in rates.items()}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.generate", description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=["HuggingFaceTB/SmolLM2-135M-Instruct"],
+        help=f"checkpoints, or for random weights {', '.join(SHAPES)}; default: %(default)s",
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--batch", type=count, default=1)
     parser.add_argument("--context", type=count, default=64, help="tokens in each prompt")
     parser.add_argument("--new-tokens", type=count, default=33)
+    parser.add_argument("--embedding-bits", type=int, choices=(4, 8))
+    parser.add_argument("--decoder-only", action="store_true", help="leave out transformers' generate, which is slow")
+    parser.add_argument("--rounds", type=count, default=3)
     args = parser.parse_args(argv)
     if args.new_tokens < 2:
         parser.error("--new-tokens must be at least 2")
     return args
 
 
+def load(name: str, args: argparse.Namespace) -> Any:
+    scheme = {"embedding_bits": args.embedding_bits} if args.embedding_bits else {}
+    if name in SHAPES:
+        return random_model(SHAPES[name], args.device, **scheme)
+    return dqgemm.from_pretrained(name, device=args.device, **scheme)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    torch.manual_seed(0)
-    theirs, ours = measure(dqgemm.from_pretrained(args.model, device=args.device), args).values()
-    print(f"tokens/s on {args.device}: transformers {theirs:.1f}, Decoder {ours:.1f}, speed-up {ours / theirs:.2f}")
+    for name in args.models:
+        torch.manual_seed(0)
+        rates = measure(load(name, args), args)
+        figures = [f"{contender} {rate:.1f}" for contender, rate in rates.items()]
+        figures += [] if args.decoder_only else [f"speed-up {rates['Decoder'] / rates['transformers']:.2f}"]
+        print(f"{name}, tokens/s on {args.device}: {'; '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":
