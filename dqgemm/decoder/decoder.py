@@ -12,11 +12,12 @@ from dqgemm.attention.checks import check_count, check_shape
 from dqgemm.decoder.fused import FusedRunner
 from dqgemm.decoder.generation import generate
 from dqgemm.decoder.runner import Prompts, Runner
+from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.decoder.settings import DEFAULT_NEW_TOKENS, checked_settings, prepare, setting
 from dqgemm.decoder.support import why_unfused
 from dqgemm.decoder.unfused import EagerRunner, GraphRunner, language_model, why_eager
 from dqgemm.runtime import compiles_ahead, device_facts, load_all
-from dqgemm.warmup import warm_up
+from dqgemm.warmup import module_kernels, warm_up
 
 # A multimodal model's processor marks the tokens of images in these, so for text they hold only zeros.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -160,8 +161,12 @@ class Decoder:
     def _warm_up(self, progress: bool) -> None:
         if not isinstance(self._runner, FusedRunner):
             warm_up(self.model, progress=progress)
-        elif self.device.type == "cuda":
-            load_all(self._runner.network.kernels(device_facts(self.device.index)), self.device.index, progress)
+        if self.device.type == "cuda":
+            device, kernels = device_facts(self.device.index), [SAMPLE]
+            if isinstance(self._runner, FusedRunner):
+                network, embedding = self._runner.network, self._language_model.get_input_embeddings()
+                kernels += network.kernels(device) + module_kernels(embedding, network.dtype, device)
+            load_all(kernels, self.device.index, progress)
 
     @contextmanager
     def _running(self) -> Iterator[None]:

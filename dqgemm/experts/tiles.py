@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dqgemm.gemm.operators import dense_weight
-from dqgemm.quant import PackedWeight
+from dqgemm.gemm import cuda
+from dqgemm.quant import PackedWeight, dequantize
+from dqgemm.quant.layout import HALF_DTYPES
 from dqgemm.quant.shards import padded_rows
 from dqgemm.runtime import ceil_div
 
@@ -68,17 +69,21 @@ def with_zero_row(rows: Tensor) -> Tensor:
 
 def expert_matrices(stack: PackedWeight, experts: Tensor, parts: int, rows: int, dtype: torch.dtype) -> Tensor:
     """[len(experts), parts * rows, in_features], from a stack in which each expert has so many matrices of `rows`."""
-    if not (experts.is_cuda or experts.is_meta):  # the CPU dequantizes slowly, and can look for repeats for free
-        distinct, places = experts.unique_consecutive(return_inverse=True)
-        return _dequantized(stack, distinct, parts, rows, dtype)[places]
-    return _dequantized(stack, experts, parts, rows, dtype)
-
-
-def _dequantized(stack: PackedWeight, experts: Tensor, parts: int, rows: int, dtype: torch.dtype) -> Tensor:
     height = parts * padded_rows(rows)
+    if experts.is_cuda and dtype in HALF_DTYPES:
+        dense = cuda.dequantize_pieces(stack, dtype, experts, height)
+    elif experts.is_cpu:  # the CPU dequantizes slowly, and can look for repeats for free
+        distinct, places = experts.unique_consecutive(return_inverse=True)
+        dense = _dequantized(stack, distinct, height, dtype)[places]
+    else:
+        dense = _dequantized(stack, experts, height, dtype)
+    return dense if height == parts * rows else dense.unflatten(1, (parts, -1))[:, :, :rows].flatten(1, 2)
+
+
+def _dequantized(stack: PackedWeight, experts: Tensor, height: int, dtype: torch.dtype) -> Tensor:
     words, records = (
         tensor.unflatten(0, (stack.format.out_features // height, -1)).index_select(0, experts).flatten(0, 1)
         for tensor in (stack.words, stack.records)
     )
     chosen = PackedWeight(stack.format._replace(out_features=len(experts) * height), words, records, stack.exponent)
-    return dense_weight(chosen, dtype).unflatten(0, (len(experts), parts, -1))[:, :, :rows].flatten(1, 2)
+    return dequantize(chosen).to(dtype).unflatten(0, (-1, height))

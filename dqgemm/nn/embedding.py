@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dqgemm.gemm import cuda
 from dqgemm.gemm.operators import dequantize_op
 from dqgemm.nn.packed_module import PackedModule, refuse_act_order
 from dqgemm.nn.weight_view import WeightView
 from dqgemm.quant import PackedWeight, check_packed, dequantize, empty_packed, prepack, quantize
 from dqgemm.quant.header import flatten_weight
-from dqgemm.quant.lookup import dequantize_rows
+from dqgemm.quant.layout import HALF_DTYPES
+from dqgemm.quant.lookup import ID_DTYPES, dequantize_rows
+from dqgemm.runtime.tracing import needs_operator
 
 GROUP_SIZES = {8: 128, 4: 32}  # by bits: the default, and what `embedding_bits` gives
 
@@ -96,13 +99,21 @@ class QuantEmbedding(PackedModule, nn.Embedding):
         return dequantize(self.packed)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = dequantize_rows(self.packed, input).to(self._weight_dtype)
+        rows = _look_up(self.packed, input, self._weight_dtype)
         if self.embed_scale is None:
             return rows
         return rows * (rows.new_full((), self.embed_scale) if self.rounds_scale else self.embed_scale)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self._scheme_repr()}"
+
+
+def _look_up(packed: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """One kernel where that can be. PyTorch's operators give the same bits, and a tracer can follow them."""
+    is_on_gpu = ids.is_cuda and ids.device == packed.words.device
+    if is_on_gpu and dtype in HALF_DTYPES and ids.dtype in ID_DTYPES and not needs_operator(ids, packed.words):
+        return cuda.dequantize_pieces(packed, dtype, ids, 1).squeeze(-2)
+    return dequantize_rows(packed, ids).to(dtype)
 
 
 class _TableView(WeightView):
@@ -116,7 +127,7 @@ class _TableView(WeightView):
             row, *columns = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
             if type(row) is int and 0 <= row < len(table):
                 index = table.packed.words.new_full((), row)
-                return dequantize_rows(table.packed, index).to(table.dtype)[tuple(columns)]
+                return _look_up(table.packed, index, table.dtype)[tuple(columns)]
         return super().__torch_function__(func, types, args, kwargs)
 
 

@@ -6,10 +6,12 @@ from torch import Tensor
 from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.quant.packed import PackedWeight
 
+ID_DTYPES = (torch.int32, torch.int64)
+
 
 def dequantize_rows(packed: PackedWeight, rows: Tensor) -> Tensor:
     """float32 [*rows.shape, in_features], equal to dequantize(packed)[rows]. The host reads no tensor's values."""
-    if rows.dtype not in (torch.int32, torch.int64):
+    if rows.dtype not in ID_DTYPES:
         raise TypeError(f"token ids must be int32 or int64, but are {rows.dtype}")
     format, flat = packed.format, rows.flatten()
     # A row in the last panel's padding, or a negative one, must fail as any other that is out of range.

@@ -97,10 +97,23 @@ def test_dynamic_rotary_scaling_forgets_a_longer_sequence():
     torch.testing.assert_close(got, run.alone(twin(model, torch.float32)), rtol=0, atol=2e-4)
 
 
-def test_the_text_side_of_gemma_3_is_fused():
+def multimodal_gemma_3():
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = Gemma3Config(text_config=SIZES | GEMMA3, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=1)
-    model, run = dqgemm.quantize_model(Gemma3ForConditionalGeneration(config).eval()), Run(steps=4)
+    return Gemma3ForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize("embedding_bits", [None, 8, 4])
+@pytest.mark.parametrize("make", [multimodal_gemma_3, float_model], ids=["tied and scaled", "untied"])
+def test_embeddings_and_output_layers(make, embedding_bits, device):
+    model, run = dqgemm.quantize_model(make().to(device, torch.float16), embedding_bits=embedding_bits), Run(device, 3)
+    decoder, wide = Decoder(model, 4, 200), copy.deepcopy(model).cpu().float()
+    got, exact = run.through(decoder), run.alone(lambda ids: wide(ids.cpu()))
+    assert decoder.is_fused and (got.cpu() - exact).norm() < 0.005 * exact.norm()
+
+
+def test_the_text_side_of_gemma_3_is_fused():
+    model, run = dqgemm.quantize_model(multimodal_gemma_3()), Run(steps=4)
     decoder = Decoder(model, 4, 200)
     assert decoder.is_fused
     torch.testing.assert_close(run.through(decoder), run.alone(model), rtol=0, atol=2e-4)

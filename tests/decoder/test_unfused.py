@@ -101,27 +101,50 @@ def test_our_attention_in_a_graph(name, simulated):
     assert_generates_like(model, simulated(model))
 
 
+def assert_a_cuda_graph_gives_the_logits(model):
+    """Against each request by itself, with no padding and no cache, in float32 on the CPU."""
+    lengths, tokens = [11, 2, 7], torch.randint(VOCABULARY, (3, 24))
+    (prompts, mask), wide = padded(lengths), copy.deepcopy(model).float()
+    whole = [torch.cat([prompt[-n:], rest]) for prompt, rest, n in zip(prompts, tokens, lengths, strict=True)]
+    exact = torch.cat([wide(input_ids=ids[None]).logits[:, -25:] for ids in whole])
+
+    def logits(decoder):
+        return torch.stack([decoder.prefill(prompts, mask), *map(decoder.step, tokens.T)], 1).float().cpu()
+
+    graphed, eager = (Decoder(model.cuda(), 3, 40) for _ in range(2))
+    eager._runner = unfused.EagerRunner(model, eager.device)
+    got, noise = logits(graphed), logits(eager) - exact
+    assert not graphed.is_fused and list(graphed._runner.graphs.captured) == [3]
+    assert (got - exact).abs().max() <= 2 * noise.abs().max()
+    assert ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.03  # the eager model runs on our kernels too
+    assert torch.equal(logits(graphed), got)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("attention", ["sdpa", "dqgemm"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_cuda_graph_is_as_exact_as_the_eager_model(name, attention):
-    model, (prompts, mask) = family_model(name, torch.float16, attn_implementation=attention), padded([11, 2, 7])
-    tokens = torch.randint(VOCABULARY, (9, 3))
-
-    def logits(decoder):
-        return torch.stack([decoder.prefill(prompts, mask), *map(decoder.step, tokens)]).float().cpu()
-
-    exact = logits(Decoder(copy.deepcopy(model).float(), 3, 32))
-    graphed, eager = (Decoder(model.cuda(), 3, 32) for _ in range(2))
-    eager._runner = unfused.EagerRunner(model, eager.device)
-    got, noise = logits(graphed), logits(eager) - exact
-    assert list(graphed._runner.graphs.captured) == [3]
-    assert (got - exact).abs().max() <= 2 * noise.abs().max()
-    assert torch.equal(logits(graphed), got)
+    assert_a_cuda_graph_gives_the_logits(family_model(name, torch.float16, attn_implementation=attention))
 
 
-def with_lora():
-    return get_peft_model(quantized(), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: with_lora("mistral", dtype=torch.float16),
+        lambda: with_lora("gpt-oss", dtype=torch.float16),
+        lambda: dqgemm.quantize_model(float_model("gemma3", dtype=torch.float16), skip=["layers.1"]),
+        lambda: dqgemm.quantize_model(family_model("gemma4_text", torch.float16), embedding_bits=8),
+    ],
+    ids=["lora", "gpt-oss with lora", "float layers", "packed embeddings"],
+)
+def test_a_cuda_graph_of_a_changed_model(make):
+    assert_a_cuda_graph_gives_the_logits(make())
+
+
+def with_lora(*args, **options):
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return get_peft_model(quantized(*args, **options), config).eval()
 
 
 def test_a_graph_follows_an_adapter_that_is_switched_off(simulated):

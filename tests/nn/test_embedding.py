@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -28,6 +30,9 @@ def test_rows_are_those_of_the_whole_weight(device, rows, columns, bits, group_s
     ids = torch.stack([torch.randperm(rows), torch.randint(rows, (rows,))]).int()
     got = dequantize_rows(to_device(packed, torch.device(device)), ids.to(device))
     assert torch.equal(got.cpu(), dqgemm.dequantize(packed)[ids])
+    for out_dtype in (torch.float16, BF16):
+        layer = QuantEmbedding.like(nn.Embedding(rows, columns, dtype=out_dtype), packed).to(device)
+        assert torch.equal(layer(ids.T.to(device)), got.transpose(0, 1).to(out_dtype))
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 3, 4)])
@@ -43,6 +48,15 @@ def test_ids_of_any_shape(shape, device):
 def test_bad_ids_raise_as_they_do_for_a_float_table(ids, error):
     with pytest.raises(error):
         QuantEmbedding.from_float(nn.Embedding(70, 40))(torch.tensor(ids))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bad", [70, -1])
+def test_a_bad_id_fails_on_the_gpu_as_it_does_for_a_float_table(bad):
+    """In a process of its own, which cannot use the GPU afterwards."""
+    layer = "dqgemm.QuantEmbedding(70, 40, device='cuda', dtype=torch.bfloat16)"
+    code = f"import dqgemm, torch; {layer}(torch.tensor([3, {bad}]).cuda()).cpu()"
+    assert "index out of range" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 def test_one_row_of_the_weight_dequantizes_no_other(monkeypatch):
