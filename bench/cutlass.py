@@ -78,7 +78,7 @@ def load(dtype: torch.dtype) -> Callable[..., bytes | None] | Exception:
 
 
 def dequantize_then_gemm(packed: PackedWeight, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    from dqgemm.gemm.cuda.backend import dequantize
+    from dqgemm.gemm.cuda import dequantize
 
     gemm = load(dtype)
     if isinstance(gemm, Exception):

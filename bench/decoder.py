@@ -49,8 +49,8 @@ def random_model(sizes: dict[str, int], device: str) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def time_generate(generator: Any, prompts: Tensor, new_tokens: int) -> dict[str, float]:
-    options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "max_new_tokens": new_tokens}
+def time_generate(generator: Any, prompts: Tensor, new_tokens: int, **settings: Any) -> dict[str, float]:
+    options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "max_new_tokens": new_tokens} | settings
     generator.generate(prompts, **options)  # the whole length, since cuDNN plans anew for each
     start, watch = time.perf_counter(), Stopwatch()
     generator.generate(prompts, streamer=watch, **options)

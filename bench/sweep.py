@@ -18,7 +18,7 @@ import torch
 from bench.rounding import rounded_inputs
 from bench.shapes import MODELS
 from bench.timing import check, cold_copies, time_graph
-from dqgemm.gemm.cuda.backend import dequantize
+from dqgemm.gemm.cuda import dequantize
 from dqgemm.gemm.cuda.cost import microseconds
 from dqgemm.gemm.cuda.plan import candidates
 from dqgemm.gemm.cuda.problem import Gemm, Operands

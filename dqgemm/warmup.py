@@ -11,8 +11,8 @@ from torch import nn
 from dqgemm.attention.checks import has_kernels
 from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.experts.cuda import experts_kernels
-from dqgemm.gemm.cuda.variants import layer_kernels
-from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.gemm.cuda.variants import dequantize_kernel, layer_kernels
+from dqgemm.nn import QuantEmbedding, QuantExperts, QuantLinear
 from dqgemm.nn.tied import Tied
 from dqgemm.quant.layout import HALF_DTYPES
 from dqgemm.runtime import Device, Kernel, device_facts, load_all, wants_multistage
@@ -62,6 +62,8 @@ def module_kernels(module: nn.Module, dtype: torch.dtype, device: Device) -> lis
     """For a quantized layer, or an attention module of transformers' that runs on our kernels. Others have none."""
     if isinstance(module, QuantLinear):
         return _layer_kernels(module.packed.format, dtype, device, (None,), wants_multistage(), module.input_bits)
+    if isinstance(module, QuantEmbedding):
+        return [dequantize_kernel(module.packed.format.codec, dtype)]
     if isinstance(module, QuantExperts):
         return experts_kernels(module.mixture, dtype, device, wants_multistage())
     return _attention_kernels(module, dtype, device)
@@ -90,7 +92,7 @@ def _load_mask_kernels(index: int) -> None:
 
 
 def _is_quantized(module: nn.Module) -> bool:
-    return isinstance(module, QuantLinear | QuantExperts)
+    return isinstance(module, QuantLinear | QuantExperts | QuantEmbedding)
 
 
 def _uses_our_attention(module: nn.Module) -> bool:

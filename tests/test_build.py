@@ -15,6 +15,7 @@ from kernel_checks import BF16, BYTE_ENCODINGS, DEFAULT, F16, F32, FP4_ENCODINGS
 from dqgemm.attention.cuda import variants as attention
 from dqgemm.attention.cuda.tiles import Mode, Variant, decode_tiles
 from dqgemm.decoder import kernels as decoder
+from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.experts import kernels as experts
 from dqgemm.gemm.cuda import linked
 from dqgemm.gemm.cuda import variants as gemm
@@ -94,7 +95,7 @@ def attention_jobs(arch):
 
 
 def decoder_jobs(arch):
-    yield from ((kernel, 0) for kernel in decoder.kernels([(F16, BF16)[ARCHS.index(arch) % 2]]))
+    yield from ((kernel, 0) for kernel in [*decoder.kernels([(F16, BF16)[ARCHS.index(arch) % 2]]), SAMPLE])
     if linked.has_kernels(BF16, device := typical_device(arch)):
         for position, encoding in enumerate((DEFAULT, FP8_ENCODINGS[0], FP4_ENCODINGS[2])):
             for tile in linked.tiles(encoding, device)[position::3]:

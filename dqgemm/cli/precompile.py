@@ -24,6 +24,7 @@ from dqgemm.cli.options import (
 )
 from dqgemm.decoder import kernels as decoder_kernels
 from dqgemm.decoder.network import Network
+from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.decoder.support import why_unfused
 from dqgemm.experts import kernels as experts_kernels
 from dqgemm.gemm.cuda import linked, variants
@@ -93,7 +94,7 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
         kernels += variants.routed_kernels(typical_device(arch), dtypes, codecs, input_bits)
         if arguments.head_size:
             kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
-            kernels += decoder_kernels.kernels(dtypes)
+            kernels += [*decoder_kernels.kernels(dtypes), SAMPLE]
             kernels += linked.kernels(typical_device(arch), dtypes, codecs)
         yield from ((kernel, arch) for kernel in kernels)
 
@@ -106,7 +107,7 @@ def model_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job]
         for device in map(typical_device, archs):
             kernels = [kernel for module in model.modules() for kernel in module_kernels(module, model.dtype, device)]
             kernels += (kernel for network in networks for kernel in network.kernels(device))
-            yield from ((kernel, device.arch) for kernel in kernels)
+            yield from ((kernel, device.arch) for kernel in (*kernels, SAMPLE))
 
 
 def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:

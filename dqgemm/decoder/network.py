@@ -15,7 +15,7 @@ from dqgemm.decoder.families import FAMILIES, Family, Routing
 from dqgemm.decoder.kernels import Norm, addressable, norm_of
 from dqgemm.decoder.projection import Projection
 from dqgemm.experts.cuda import experts_kernels
-from dqgemm.experts.kernels import CHOOSE_EXPERTS, score_kernel
+from dqgemm.experts.kernels import router_kernel
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
 from dqgemm.gemm.cuda import linked
@@ -35,7 +35,7 @@ class RoutedMlp:
         return run_experts(x, experts, *self.router(x))
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
-        yield from (score_kernel(dtype), CHOOSE_EXPERTS)
+        yield router_kernel(dtype)
         yield from experts_kernels(self.experts, dtype, device, wants_multistage())
 
 

@@ -34,25 +34,25 @@ class Combine(Struct, pointers=("results", "places", "choices", "weights", "out"
     wide_results: bool
 
 
-class Routing(Struct, pointers=("x", "weight", "logits", "choices", "weights")):
+class Routing(Struct, pointers=("x", "weight", "bias", "choices", "weights")):
     tokens: int
     experts: int
     width: int
     top_k: int
     normalized: bool
+    blocks: int
 
 
 DISPATCH = Kernel("experts/dispatch.cuh", "dq::dispatch", Dispatch)
-CHOOSE_EXPERTS = Kernel("experts/router.cuh", "dq::choose_experts", Routing)
 
 
 def combine_kernel(dtype: torch.dtype) -> Kernel:
     return Kernel("experts/combine.cuh", instance("combine", TYPES[dtype]), Combine)
 
 
-def score_kernel(dtype: torch.dtype) -> Kernel:
-    return Kernel("experts/router.cuh", instance("score_experts", TYPES[dtype]), Routing)
+def router_kernel(dtype: torch.dtype) -> Kernel:
+    return Kernel("experts/router.cuh", instance("route", TYPES[dtype]), Routing)
 
 
 def kernels(dtypes: Sequence[torch.dtype]) -> list[Kernel]:
-    return [DISPATCH, *map(combine_kernel, dtypes), *map(score_kernel, dtypes), CHOOSE_EXPERTS]
+    return [DISPATCH, *map(combine_kernel, dtypes), *map(router_kernel, dtypes)]

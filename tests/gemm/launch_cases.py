@@ -14,7 +14,7 @@ from dqgemm.experts import cuda as experts
 from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.gemm.activations import Gate
-from dqgemm.gemm.cuda import backend, linked, multistage, persistent, stream
+from dqgemm.gemm.cuda import backend, dequantize, linked, multistage, persistent, stream
 from dqgemm.gemm.cuda.tile import GemmPlan
 from dqgemm.quant import QuantizedWeight, empty_packed
 from tests.runtime.mock_gpu import AMPERE, HOPPER, Map
@@ -157,9 +157,10 @@ def test_short_and_invariant_calls_are_not_rounded(gpu, tokens, invariant):
 
 def test_dequantize(gpu):
     packed = empty_packed(N - 3, K, 4, 16, True, BF16, weight_type="nvfp4")
-    dense = backend.dequantize(packed, F16)
+    dense = dequantize(packed, F16)
     (launched,) = gpu.launches()
-    sizes = {"out_features": N - 3, "in_features": K, "chunks": CHUNKS, "records_per_panel": 44, "columns": None}
+    sizes = {"piece_rows": N - 3, "stored_pieces": 1, "in_features": K, "chunks": CHUNKS, "records_per_panel": 44}
+    sizes |= {"columns": None, "picks": None}
     assert launched.arguments == weight_pointers(packed) | pointers(out=dense) | sizes
     assert launched.grid == (PANELS * CHUNKS, 1) and "dq::f16, dq::Nvfp4" in launched.kernel.entry
 

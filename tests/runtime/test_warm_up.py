@@ -8,6 +8,7 @@ import torch
 import dqgemm
 from dqgemm import warmup
 from dqgemm.cli import main, precompile
+from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.runtime import clear_plans, load, typical_device
 from tests.checkpoints.writers import float_checkpoint
 from tests.decoder.models import quantized
@@ -50,6 +51,7 @@ def test_a_decoder_warms_up_when_it_is_built(monkeypatch):
     decoder = dqgemm.Decoder(quantized("qwen3-moe", "cuda", torch.bfloat16), max_batch=20, max_length=768)
     loaded = load.cache_info().misses
     decode_at_many_sizes(decoder)
+    decoder.generate(torch.ones(1, 3).long(), 2)
     assert load.cache_info().misses == loaded > 0
 
 
@@ -71,7 +73,7 @@ def needed(model, kv_bits=None):
     kernels = {kernel for module in model.modules() for kernel in warmup.module_kernels(module, model.dtype, device)}
     if (decoder := dqgemm.Decoder(model, 1, 8, kv_bits=kv_bits)).is_fused:
         kernels.update(decoder._runner.network.kernels(device))
-    return kernels
+    return kernels | {SAMPLE}
 
 
 def test_precompile_a_float_model(precompiled, tmp_path):

@@ -9,6 +9,7 @@ from kernel_checks import random_weight
 import dqgemm
 from dqgemm.attention import QuantizedKV, decode_attention, flash_attn_func, flash_attn_with_kvcache
 from dqgemm.decoder.kernels import Norm
+from dqgemm.decoder.sampler import Rules, Sampler
 from dqgemm.experts.router import Router
 from dqgemm.gemm.cuda import linked
 from dqgemm.runtime import device_facts
@@ -50,6 +51,22 @@ def mixture(tokens):
     return lambda: experts(normed := norm(x), *router(normed))
 
 
+def router():
+    route, x = Router(randn(128, 256), 8, False), randn(11, 256)
+    return lambda: torch.cat(route(x), 1)
+
+
+def embedding():
+    layer = dqgemm.QuantEmbedding.from_float(torch.nn.Embedding.from_pretrained(randn(200, 136)))
+    return partial(layer, torch.randint(200, (5,), device="cuda"))
+
+
+def sampler():
+    draw = Sampler(Rules(True, top_k=500, top_p=0.3), torch.zeros(2, 1, device="cuda").long(), 50_000)
+    logits = randn(2, 50_000)
+    return lambda: torch.manual_seed(0) and draw(logits).clone()
+
+
 def prefill():
     return partial(flash_attn_func, *randn(3, 1, 500, 2, 64), causal=True)
 
@@ -77,6 +94,9 @@ CALLS = {
     "mixture": partial(mixture, 20),
     "mixture-rounded": long_mixture,
     "mixture-lone-token": partial(mixture, 1),
+    "router": router,
+    "embedding": embedding,
+    "sampler": sampler,
     "prefill": prefill,
     "decode-short": partial(decode, 1, 1000),
     "decode-long": partial(decode, 1, 4000, bits=4),

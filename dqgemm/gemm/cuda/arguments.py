@@ -79,8 +79,9 @@ class Rounding(Struct, pointers=("x", "columns", "out")):
     out_vectors: int
 
 
-class Dense(Struct, pointers=("words", "records", "exponent", "columns", "out")):
-    out_features: int
+class Dense(Struct, pointers=("words", "records", "exponent", "columns", "picks", "out")):
+    piece_rows: int
+    stored_pieces: int
     in_features: int
     chunks: int
     records_per_panel: int

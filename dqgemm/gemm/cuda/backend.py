@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from dqgemm.gemm.activations import ACTIVATIONS, activate
-from dqgemm.gemm.cuda.arguments import Dense, Gather
+from dqgemm.gemm.cuda.arguments import Gather
 from dqgemm.gemm.cuda.plan import plan
 from dqgemm.gemm.cuda.problem import Gemm, Operands
 from dqgemm.gemm.cuda.rounding import bind_rounding, rounded_bytes, rounded_if_faster
 from dqgemm.gemm.cuda.tile import Launcher
-from dqgemm.gemm.cuda.variants import GATHER, dequantize_kernel, layer_kernels
+from dqgemm.gemm.cuda.variants import GATHER, layer_kernels
 from dqgemm.quant import PackedWeight, WeightFormat, check_packed
-from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
+from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.runtime import (
     bind_kernel,
     ceil_div,
@@ -26,7 +26,6 @@ from dqgemm.runtime import (
 )
 
 GATHER_THREADS = 512
-DEQUANTIZE_THREADS = 128
 MOST_INVARIANT_TOKENS = 4096
 MAX_CHECKED = 1 << 16
 
@@ -200,22 +199,3 @@ def _bind_gather(format: WeightFormat, tokens: int, x_stride: int, index: int) -
         x_stride=x_stride, in_features=format.in_features, out_vectors=format.stored_columns // 8, staged=staged
     )
     return bind_kernel(GATHER, index, (tokens, 1), GATHER_THREADS, arguments, row_bytes if staged else 0)
-
-
-def dequantize(packed: PackedWeight, dtype: torch.dtype) -> Tensor:
-    """The dense [out_features, in_features] weight, rounded once to float16 or bfloat16."""
-    format, index = packed.format, packed.words.get_device()
-    pointers = weight_pointers(packed)
-    dense = packed.words.new_empty(format.out_features, format.in_features, dtype=dtype)
-    chunks = format.stored_columns // CHUNK_COLUMNS
-    arguments = Dense(
-        out_features=format.out_features,
-        in_features=format.in_features,
-        chunks=chunks,
-        records_per_panel=format.records_per_panel,
-    )
-    kernel = dequantize_kernel(format.codec, dtype)
-    launch = bind_kernel(kernel, index, (format.panels * chunks, 1), DEQUANTIZE_THREADS, arguments)
-    columns = 0 if packed.columns is None else packed.columns.data_ptr()
-    launch(current_stream(index), *pointers, columns, dense.data_ptr())
-    return dense
