@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import dqgemm
 from bench import report
+from bench.generate import time_generate
 from bench.report import Row, count
 from bench.timing import attempt, take_turns
 from bench.vllm_step import VllmStep
@@ -30,32 +30,10 @@ LLAMA3_8B = {
 STEPS = 8  # in each timed round
 
 
-class Stopwatch:
-    """A streamer that notes when the prompt, and then each token, reaches the host."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def random_model(sizes: dict[str, int], device: str) -> Any:
     config = LlamaConfig(**sizes, eos_token_id=None)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-
-def time_generate(generator: Any, prompts: Tensor, new_tokens: int, **settings: Any) -> dict[str, float]:
-    options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "max_new_tokens": new_tokens} | settings
-    generator.generate(prompts, **options)  # the whole length, since cuDNN plans anew for each
-    start, watch = time.perf_counter(), Stopwatch()
-    generator.generate(prompts, streamer=watch, **options)
-    _, first, *later = watch.times
-    return {"first_token_ms": (first - start) * 1e3, "tokens_per_s": len(prompts) * len(later) / (later[-1] - first)}
 
 
 def time_steps(decoder: dqgemm.Decoder, tokens: Tensor, context: int) -> float:

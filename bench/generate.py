@@ -2,17 +2,40 @@
 
 import argparse
 import statistics
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import dqgemm
-from bench.decoder import time_generate
 from bench.models import SHAPES, random_model
 from bench.report import count
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}  # Qwen2.5's
+
+
+class Stopwatch:
+    """A streamer that notes when the prompt, and then each token, reaches the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def time_generate(generator: Any, prompts: Tensor, new_tokens: int, **settings: Any) -> dict[str, float]:
+    options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "max_new_tokens": new_tokens} | settings
+    generator.generate(prompts, **options)  # the whole length, since cuDNN plans anew for each
+    start, watch = time.perf_counter(), Stopwatch()
+    generator.generate(prompts, streamer=watch, **options)
+    _, first, *later = watch.times
+    return {"first_token_ms": (first - start) * 1e3, "tokens_per_s": len(prompts) * len(later) / (later[-1] - first)}
 
 
 def measure(model: Any, args: argparse.Namespace) -> dict[str, float]:

@@ -17,7 +17,7 @@ from dqgemm.attention.cuda.tiles import Mode, Variant, decode_tiles
 from dqgemm.decoder import kernels as decoder
 from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.experts import kernels as experts
-from dqgemm.gemm.cuda import linked
+from dqgemm.gemm.cuda import linked, resident
 from dqgemm.gemm.cuda import variants as gemm
 from dqgemm.gemm.cuda.plan import tiles_for
 from dqgemm.gemm.cuda.rounding import rounded_type, rounding_kernel
@@ -98,6 +98,7 @@ def decoder_jobs(arch):
     yield from ((kernel, 0) for kernel in [*decoder.kernels([(F16, BF16)[ARCHS.index(arch) % 2]]), SAMPLE])
     if linked.has_kernels(BF16, device := typical_device(arch)):
         for position, encoding in enumerate((DEFAULT, FP8_ENCODINGS[0], FP4_ENCODINGS[2])):
+            yield resident.kernel(encoding.codec), resident.MOST_SHARED_BYTES
             for tile in linked.tiles(encoding, device)[position::3]:
                 stages = tile.stage_counts(encoding, False, device)[-1]
                 yield tile.kernel(encoding, stages, None), tile.shared_bytes(encoding, False, stages)

@@ -27,7 +27,7 @@ from dqgemm.decoder.network import Network
 from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.decoder.support import why_unfused
 from dqgemm.experts import kernels as experts_kernels
-from dqgemm.gemm.cuda import linked, variants
+from dqgemm.gemm.cuda import linked, resident, variants
 from dqgemm.quant.formats import WEIGHT_TYPES
 from dqgemm.runtime import cache, ceil_div, compile_all, compiler, device_facts, typical_device
 from dqgemm.runtime.compiler import Job
@@ -96,6 +96,7 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
             kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
             kernels += [*decoder_kernels.kernels(dtypes), SAMPLE]
             kernels += linked.kernels(typical_device(arch), dtypes, codecs)
+            kernels += resident.kernels(typical_device(arch), dtypes, codecs)
         yield from ((kernel, arch) for kernel in kernels)
 
 

@@ -3,16 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-
-class Routing(NamedTuple):
-    """A router takes the top k of a softmax over x W^T + bias, and makes them sum to 1 if `normalized`."""
-
-    weight: Tensor
-    top_k: int
-    normalized: bool
-    bias: Tensor | None = None
+from dqgemm.experts.router import Router
 
 
 class Family(NamedTuple):
@@ -35,7 +26,7 @@ class Family(NamedTuple):
 
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     activation: str = "act_fn"
-    routing: Callable[[Any], Routing] | None = None  # of an MLP with experts
+    routing: Callable[[Any], Router] | None = None  # of an MLP with experts
 
 
 def _of_layer(attention: Any) -> int | None:
@@ -58,11 +49,11 @@ _GEMMA3 = _QWEN3._replace(
 FAMILIES = {
     "LlamaForCausalLM": Family(),
     "MistralForCausalLM": Family(window=_of_model),
-    "MixtralForCausalLM": Family(window=_of_model, routing=lambda mlp: Routing(mlp.gate.weight, mlp.gate.top_k, True)),
+    "MixtralForCausalLM": Family(window=_of_model, routing=lambda mlp: Router(mlp.gate.weight, mlp.gate.top_k, True)),
     "Qwen2ForCausalLM": Family(window=_of_layer),
     "Qwen3ForCausalLM": _QWEN3,
     "Qwen3MoeForCausalLM": _QWEN3._replace(
-        routing=lambda mlp: Routing(mlp.gate.weight, mlp.gate.top_k, mlp.gate.norm_topk_prob)
+        routing=lambda mlp: Router(mlp.gate.weight, mlp.gate.top_k, mlp.gate.norm_topk_prob)
     ),
     "Gemma3ForCausalLM": _GEMMA3,
     "Gemma3ForConditionalGeneration": _GEMMA3._replace(body="model.language_model"),
@@ -70,7 +61,7 @@ FAMILIES = {
         has_sinks=True,
         window=_of_layer,
         repeats_angles=False,
-        routing=lambda mlp: Routing(mlp.router.weight, mlp.router.top_k, True, mlp.router.bias),
+        routing=lambda mlp: Router(mlp.router.weight, mlp.router.top_k, True, mlp.router.bias),
     ),
     "Phi3ForCausalLM": Family(
         qkv=("qkv_proj",), window=_of_model, gate_up=("gate_up_proj",), activation="activation_fn"

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,35 +11,17 @@ from torch import Tensor
 
 from dqgemm.convert.fused_experts import gated_activation
 from dqgemm.decoder.attention import Attention, Batch, Rotary
-from dqgemm.decoder.families import FAMILIES, Family, Routing
-from dqgemm.decoder.kernels import Norm, addressable, norm_of
-from dqgemm.decoder.projection import Projection
-from dqgemm.experts.cuda import experts_kernels
-from dqgemm.experts.kernels import router_kernel
-from dqgemm.experts.operators import run_experts
-from dqgemm.experts.router import Router
+from dqgemm.decoder.families import FAMILIES, Family
+from dqgemm.decoder.kernels import Norm, norm_of
+from dqgemm.decoder.projection import Projection, keep_resident
+from dqgemm.decoder.routed import Choosing, Experts
 from dqgemm.gemm.cuda import linked
 from dqgemm.gemm.cuda.linked import HalfNormed, NextNorm
+from dqgemm.gemm.cuda.resident import Unnormed
 from dqgemm.nn import QuantEmbedding, QuantLinear
-from dqgemm.runtime import Device, Kernel, device_facts, wants_multistage
+from dqgemm.runtime import Device, Kernel, device_facts
 
-
-class RoutedMlp:
-    def __init__(self, experts: Any, routing: Routing, dtype: torch.dtype) -> None:
-        weight, top_k, normalized, bias = routing
-        bias = None if bias is None else bias.detach().float()
-        self.router, self.experts = Router(addressable(weight, dtype), top_k, normalized, bias), experts.mixture
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        experts = self.experts._replace(input_bits=max(batch.input_bits, self.experts.input_bits))
-        return run_experts(x, experts, *self.router(x))
-
-    def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
-        yield router_kernel(dtype)
-        yield from experts_kernels(self.experts, dtype, device, wants_multistage())
-
-
-Mixture = Mlp = RoutedMlp  # pickles from release 0.1 name these, but a Decoder builds them anew
+Mixture = Mlp = Experts  # pickles from release 0.1 name these, but a Decoder builds them anew
 
 # What a branch leaves to the next: something to add to the residual, or that one's norm already begun, or nothing.
 Pending = Tensor | HalfNormed | None
@@ -49,31 +31,34 @@ class Branch(NamedTuple):
     """Half a block. It adds to the residual what these steps, in their order, make of it."""
 
     before: Norm
-    first: Projection | None
-    work: Attention | RoutedMlp | None
-    last: Projection | None
+    first: Projection | Choosing
+    work: Attention | None
+    last: Projection | Experts
     after: Norm | None
 
     def __call__(self, residual: Tensor, pending: Pending, batch: Batch, linked_to: "Branch | None") -> Pending:
-        x: Any = pending if isinstance(pending, HalfNormed) else self.before(residual, pending)
-        if self.first:
-            x = self.first(x, input_bits=batch.input_bits)
+        x: Any = self.first(self._normed(residual, pending), input_bits=batch.input_bits)
         if self.work:
             x = self.work(x, batch)
-        if self.last and not self.after:
+        if not self.after:
             return self._add_last(self.last, x, residual, batch, linked_to)
-        if self.last:
-            x = self.last(x, input_bits=batch.input_bits)
-        return self.after(x) if self.after else x
+        return self.after(self.last(x, input_bits=batch.input_bits))
+
+    def _normed(self, residual: Tensor, pending: Pending) -> Any:
+        if pending is None and self.first.takes_norm(residual):
+            return Unnormed(residual, *self.before)
+        return pending if isinstance(pending, HalfNormed) else self.before(residual, pending)
 
     def can_link_to(self, following: "Branch", dtype: torch.dtype, device: Device) -> bool:
         """Whether the GEMMs on both sides of the following branch's norm can do its work."""
-        return not self.after and all(gemm and gemm.can_link(dtype, device) for gemm in (self.last, following.first))
+        return not self.after and all(
+            isinstance(gemm, Projection) and gemm.can_link(dtype, device) for gemm in (self.last, following.first)
+        )
 
     def _add_last(
-        self, last: Projection, x: Tensor, residual: Tensor, batch: Batch, linked_to: "Branch | None"
+        self, last: Projection | Experts, x: Any, residual: Tensor, batch: Batch, linked_to: "Branch | None"
     ) -> Pending:
-        if linked_to and linked_to.first:
+        if linked_to and isinstance(last, Projection) and not linked_to.first.takes_norm(residual):
             return last.add_and_start_norm(x, residual, NextNorm(*linked_to.before))
         last(x, residual, residual, input_bits=batch.input_bits)
         return None
@@ -106,6 +91,7 @@ class Network:
             )
             self.branches.append(Branch(norms[0], qkv, attention, output, norms[1]))
             self.branches.append(Branch(norms[2], *_mlp(layer.mlp, family, dtype), norms[3]))
+        keep_resident([part for branch in self.branches for part in branch if isinstance(part, Projection)])
         self.final_norm, self.head = norm_of(body.norm, family, dtype), _output_layer(model.lm_head)
         self.hidden_size: int = body.config.hidden_size
         self.vocabulary: int = model.lm_head.out_features
@@ -126,7 +112,7 @@ class Network:
         parts += [self.final_norm, self.head] if isinstance(self.head, Projection) else [self.final_norm]
         kernels = [kernel for part in parts for kernel in part.kernels(self.dtype, device)]
         gemms = [gemm for place, to in self._links(device).items() for gemm in (self.branches[place].last, to.first)]
-        kernels += (kernel for gemm in gemms if gemm for kernel in gemm.linked_kernels(device))
+        kernels += (kernel for gemm in gemms if isinstance(gemm, Projection) for kernel in gemm.linked_kernels(device))
         return list(dict.fromkeys(kernels))
 
     def _links(self, device: Device) -> dict[int, Branch]:
@@ -142,11 +128,10 @@ def _lookup(embedding: Any, family: Family) -> Callable[..., Tensor]:
     return lambda ids, out=None: embedding.forward(ids) if out is None else out.copy_(embedding.forward(ids))
 
 
-def _mlp(
-    module: Any, family: Family, dtype: torch.dtype
-) -> tuple[Projection | None, RoutedMlp | None, Projection | None]:
+def _mlp(module: Any, family: Family, dtype: torch.dtype) -> tuple[Projection | Choosing, None, Projection | Experts]:
     if family.routing and "experts" in module._modules:  # a mixture may have some dense blocks
-        return None, RoutedMlp(module.experts, family.routing(module), dtype), None
+        router = family.routing(module)
+        return Choosing(router, dtype), None, Experts(module.experts.mixture)
     activation = gated_activation(module.get_submodule(family.activation))
     return (
         Projection(*map(module.get_submodule, family.gate_up), activation=activation),

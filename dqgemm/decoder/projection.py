@@ -10,14 +10,15 @@ from torch import Tensor
 
 from dqgemm.gemm import cpu, cuda
 from dqgemm.gemm.activations import ACTIVATIONS, output_width
-from dqgemm.gemm.cuda import linked
+from dqgemm.gemm.cuda import linked, resident
 from dqgemm.gemm.cuda.linked import HalfNormed, NextNorm
+from dqgemm.gemm.cuda.resident import Unnormed
 from dqgemm.gemm.cuda.variants import layer_kernels
 from dqgemm.nn import QuantLinear
 from dqgemm.quant import PackedWeight
 from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.quant.shards import can_stack_panels, stack_panels
-from dqgemm.runtime import Device, Kernel, wants_multistage
+from dqgemm.runtime import Device, Kernel, device_facts, typical_device, wants_multistage
 
 _adjoined: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()  # by where their parts lie
 
@@ -36,20 +37,31 @@ class Projection:
     Layers that cannot be merged take a GEMM each.
     """
 
+    may_be_resident = False  # `keep_resident` decides
+
     def __init__(self, *layers: QuantLinear, activation: str | None = None) -> None:
         self.activation = activation
         self.width = output_width(sum(layer.out_features for layer in layers), activation)
         self.parts = [_merge(layers)] if _can_merge(layers) else [_merge([layer]) for layer in layers]
 
     def __call__(
-        self, x: Tensor | HalfNormed, out: Tensor | None = None, residual: Tensor | None = None, *, input_bits: int = 16
+        self,
+        x: Tensor | HalfNormed | Unnormed,
+        out: Tensor | None = None,
+        residual: Tensor | None = None,
+        *,
+        input_bits: int = 16,
     ) -> Tensor:
         """Only a single GEMM takes a residual, which may be `out`. x is rounded only if `input_bits` allows it too."""
         if isinstance(x, HalfNormed):
             out = x.weighted.new_empty(len(x.weighted), self.width) if out is None else out
             linked.run(x, *self.parts[0][:2], self.activation, residual, out)
             return out
-        out = x.new_empty(len(x), self.width) if out is None else out
+        rows = x.x if isinstance(x, Unnormed) else x
+        out = rows.new_empty(len(rows), self.width) if out is None else out
+        if isinstance(x, Unnormed) or self.takes_norm(x):
+            resident.run(x, *self.parts[0][:2], self.activation, residual, out)
+            return out
         multiply = partial(_multiply, x, input_bits)
         if len(self.parts) == 1:
             return multiply(self.parts[0], self.activation, residual, out)
@@ -69,16 +81,38 @@ class Projection:
         is_plain = len(self.parts) == 1 and self.width % PANEL_ROWS == 0
         return is_plain and linked.can_link(self.parts[0].packed, dtype, device)
 
+    def takes_norm(self, x: Tensor) -> bool:
+        """Whether its kernel for this input can do a norm by itself."""
+        return (
+            x.is_cuda
+            and len(x) == 1
+            and self.may_be_resident
+            and self.fits_resident(x.dtype, device_facts(x.get_device()))
+        )
+
+    def fits_resident(self, dtype: torch.dtype, device: Device) -> bool:
+        return self.can_link(dtype, device) and resident.can_run(self.parts[0].packed, self.activation, dtype, device)
+
     def linked_kernels(self, device: Device) -> list[Kernel]:
         return linked.layer_kernels(self.parts[0].packed.format, self.activation, device)
 
     def kernels(self, dtype: torch.dtype, device: Device) -> Iterator[Kernel]:
+        if self.may_be_resident and self.fits_resident(dtype, device):
+            yield resident.kernel(self.parts[0].packed.format.codec)
         activation = self.activation
         if activation and len(self.parts) > 1:
             activation = ACTIVATIONS[activation].function
         for packed, _, input_bits in self.parts:
             yield from layer_kernels(packed.format, dtype, device, (activation,), wants_multistage(), input_bits)
             activation = None
+
+
+def keep_resident(projections: Sequence[Projection]) -> None:
+    """Gives a lone token the resident kernel if it takes all of a model's blocks. Between larger GEMMs it is slower."""
+    hopper = typical_device("sm_90a")
+    if all(projection.fits_resident(resident.DTYPE, hopper) for projection in projections):
+        for projection in projections:
+            projection.may_be_resident = True
 
 
 def _multiply(

@@ -92,8 +92,13 @@ class Prepared(NamedTuple):
     offsets: list[int]  # of the parts of the scratch buffer, and of its end
 
 
-def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Each token's weighted sum of its experts. The caller has checked the arguments."""
+def run(
+    x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    """Each token's weighted sum of its experts. The caller has checked the arguments.
+
+    A Decoder passes its Router's results, and a contiguous `residual` to which the sum is added in place.
+    """
     first, second = weight_pointers(mixture.gate_up), weight_pointers(mixture.down)
     biases = [None if bias is None else bias.contiguous() for bias in mixture.biases]
     first_bias, second_bias = (0 if bias is None else bias.data_ptr() for bias in biases)
@@ -101,7 +106,10 @@ def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor)
     index, x_pointer, choices = x.get_device(), rows.data_ptr(), top_k_index.data_ptr()
     layout = (*top_k_index.shape, x_stride, x_pointer % 16 == 0, x.dtype, top_k_index.dtype, top_k_weights.dtype)
     steps = prepare(MixtureFormat.of(mixture), *layout, index)
-    scratch, out = x.new_empty(steps.offsets[-1], dtype=torch.uint8), x.new_empty(x.shape)
+    scratch, out = (
+        x.new_empty(steps.offsets[-1], dtype=torch.uint8),
+        x.new_empty(x.shape) if residual is None else residual,
+    )
     stream, start, weights = current_stream(index), scratch.data_ptr(), top_k_weights.data_ptr()
     input_weights, output_weights = (weights, 0) if mixture.weights_on_input else (0, weights)
     rounded_x, sorted_x, hidden, rounded_hidden, results, places, routes, _ = (start + at for at in steps.offsets)
@@ -117,7 +125,9 @@ def run(x: Tensor, mixture: Mixture, top_k_index: Tensor, top_k_weights: Tensor)
         steps.round_hidden(stream, hidden, 0, rounded_hidden)
         hidden = rounded_hidden
     steps.down(stream, hidden, *second, second_bias, 0, results, routes, 0)
-    steps.combine(stream, results, places, choices, output_weights, out.data_ptr())
+    steps.combine(
+        stream, results, places, choices, output_weights, out.data_ptr(), 0 if residual is None else out.data_ptr()
+    )
     return out
 
 

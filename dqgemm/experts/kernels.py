@@ -25,7 +25,7 @@ class Dispatch(Struct, pointers=("x", "choices", "weights", "sorted_x", "places"
     token_scales: int
 
 
-class Combine(Struct, pointers=("results", "places", "choices", "weights", "out")):
+class Combine(Struct, pointers=("results", "places", "choices", "weights", "out", "residual")):
     format: ChoiceFormat
     stride: int
     width: int
@@ -34,13 +34,14 @@ class Combine(Struct, pointers=("results", "places", "choices", "weights", "out"
     wide_results: bool
 
 
-class Routing(Struct, pointers=("x", "weight", "bias", "choices", "weights")):
+class Routing(Struct, pointers=("x", "gain", "weight", "bias", "normed", "choices", "weights")):
     tokens: int
     experts: int
     width: int
     top_k: int
     normalized: bool
     blocks: int
+    epsilon: float
 
 
 DISPATCH = Kernel("experts/dispatch.cuh", "dq::dispatch", Dispatch)

@@ -1,5 +1,7 @@
 """What a Decoder hands to the driver. tests/runtime/mock_gpu.py says how these cases are run."""
 
+import re
+
 import pytest
 import torch
 
@@ -43,3 +45,22 @@ def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
     launched, listed = {launched.kernel for launched in gpu.launches()}, set(network.kernels(gpu.device))
     assert launched <= listed
     assert all(kernel.source.startswith("gemm/") for kernel in listed - launched)  # more sizes would reach these too
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "kernels"),
+    [
+        ("llama", 256, "resident attention resident resident resident"),
+        ("mixtral", 128, "resident attention resident route stream stream combine"),
+        ("llama", 192, "norm stream attention linked linked linked"),
+    ],
+)
+def test_a_lone_token_takes_the_resident_kernel_for_all_layers_or_none(request, name, width, kernels):
+    network = Network(quantize_model(float_model(name, "cpu", torch.bfloat16, intermediate_size=width)), 64, 1, None)
+    gpu = request.getfixturevalue("gpu")
+    network.hidden_states(
+        torch.empty(1, 128, dtype=network.dtype), Batch(torch.zeros(1).int(), torch.zeros(1, 1).int())
+    )
+    launched = [re.split("[_:]", each.kernel.entry.split("<")[0])[-1] for each in gpu.launches()]
+    assert " ".join(launched).startswith(kernels)
+    assert ("resident" in kernels) == any("resident" in kernel.entry for kernel in network.kernels(gpu.device))

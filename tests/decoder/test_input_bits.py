@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dqgemm
-from dqgemm.decoder import network, projection
+from dqgemm.decoder import projection, routed
 from dqgemm.runtime import typical_device
 from tests.decoder.models import float_model
 
@@ -18,10 +18,10 @@ def model():
 
 def test_only_prompts_may_be_rounded(model, monkeypatch):
     def allowed(call, ids):
-        dense, experts = Mock(wraps=projection.cpu), Mock(wraps=network.run_experts)
+        dense, experts = Mock(wraps=projection.cpu), Mock(wraps=routed.run_experts)
         with monkeypatch.context() as patch:
             patch.setattr(projection, "cpu", dense)
-            patch.setattr(network, "run_experts", experts)
+            patch.setattr(routed, "run_experts", experts)
             call(ids)
         return [each.kwargs["input_bits"] for each in dense.run.mock_calls], experts.call_args.args[1].input_bits
 

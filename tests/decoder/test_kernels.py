@@ -1,13 +1,17 @@
 import pytest
 import torch
-from kernel_checks import BF16, F16
+from kernel_checks import BF16, F16, in_poison, random_in_poison
 
 from dqgemm.decoder.attention import Attention, Batch
 from dqgemm.decoder.families import FAMILIES
 from dqgemm.decoder.kernels import WIDEST, Norm
+from dqgemm.experts import cuda
 from dqgemm.experts.router import Router
+from dqgemm.gemm.cuda.resident import Unnormed
 from tests.decoder.models import quantized
-from tests.layers import randn
+from tests.experts.test_mixture import KINDS, random_mixture, routed
+from tests.gemm.reference import reference_experts
+from tests.layers import assert_close, randn
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
@@ -76,7 +80,45 @@ def test_router_gives_equal_experts_one_place_each(device):
 
 
 def test_router_passes_nan_on_to_that_token_alone(device):
-    x = randn(3, 64, device=device)
+    router, x = Router(randn(8, 64, device=device), 2, True), randn(3, 64, device=device)
     x[1, 5] = torch.nan
-    _, weights = Router(randn(8, 64, device=device), 2, True)(x)
+    _, weights = router(x)
     assert weights.isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.fixture
+def poisoned_outputs(monkeypatch):
+    make = torch.Tensor.new_empty
+
+    def poisoned(*args, **options):
+        made = make(*args, **options)
+        return made.fill_(torch.nan if made.is_floating_point() else 255)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "experts", "width"), [(1, 128, 2048), (61, 32, 2880), (13, 5, 72), (9, 333, 4416)])
+def test_router_does_the_norm(tokens, experts, width, poisoned_outputs):
+    """The tokens' factors lie far apart."""
+    weight, gain = (randn(experts + 1, width, device="cuda") / 2).split(experts)
+    router = Router(weight / width**0.5, 4, False, torch.randn(experts, device="cuda"))
+    x = random_in_poison(tokens, width, BF16, margin=0).mul_(4.0 ** torch.randint(-3, 4, (tokens, 1), device="cuda"))
+    normed, choices, weights = router.with_norm(Unnormed(x, gain, 0.01))
+
+    exact = (x * gain) * (x.double().square().mean(1, keepdim=True) + 0.01).rsqrt()
+    torch.testing.assert_close(normed.double(), exact, rtol=0.51 * torch.finfo(BF16).eps, atol=0)
+    shares = (exact @ router.weight.double().T + router.bias).softmax(-1)
+    for got in (shares.gather(1, choices.long()), weights.double()):
+        torch.testing.assert_close(got, shares.topk(4).values, rtol=2e-5, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "width"), [(1, 704), (61, 67)])
+def test_experts_add_to_the_residual(tokens, width):
+    mixture = random_mixture("cuda", sizes=(width, 72), **KINDS["gpt-oss"])
+    (x, *routing), (residual, around) = routed(tokens, "cuda", hidden=width), in_poison(tokens, width, BF16, margin=0)
+    exact = residual.normal_().double() + reference_experts(x, mixture, *routing)
+    assert cuda.run(x, mixture, *routing, residual) is residual
+    assert_close(residual, exact, roundings=2)
+    assert around.isfinite().sum() == residual.numel()

@@ -25,9 +25,10 @@ def no_grad():
 class Run:
     """A ragged batch, and the tokens that follow it."""
 
-    def __init__(self, device="cpu", steps=STEPS):
-        self.prompts, self.mask = padded(LENGTHS, device)
-        self.tokens = torch.randint(VOCABULARY, (len(LENGTHS), steps), device=device)
+    def __init__(self, device="cpu", steps=STEPS, lengths=LENGTHS):
+        self.lengths = lengths
+        self.prompts, self.mask = padded(self.lengths, device)
+        self.tokens = torch.randint(VOCABULARY, (len(self.lengths), steps), device=device)
 
     def through(self, decoder):
         first = decoder.prefill(self.prompts, self.mask)
@@ -36,9 +37,12 @@ class Run:
     def alone(self, model):
         """Each request by itself, with no padding and no cache."""
         whole = [
-            torch.cat(rows)[-n - len(rows[1]) :] for *rows, n in zip(self.prompts, self.tokens, LENGTHS, strict=True)
+            torch.cat(rows)[-n - len(rows[1]) :]
+            for *rows, n in zip(self.prompts, self.tokens, self.lengths, strict=True)
         ]
-        return torch.cat([model(ids[None]).logits[:, n - 1 :] for ids, n in zip(whole, LENGTHS, strict=True)]).float()
+        return torch.cat(
+            [model(ids[None]).logits[:, n - 1 :] for ids, n in zip(whole, self.lengths, strict=True)]
+        ).float()
 
 
 def assert_exact(model, steps=STEPS, **options):
@@ -56,10 +60,21 @@ def test_float32_logits_match(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_16_bit_logits_are_as_near_as_transformers_own(name, backend):
     dtype = torch.float16 if "unmergeable" in name or "unnormalized" in name else BF16
-    model, run = quantized(name, backend, dtype), Run(backend)
+    assert_as_near_as_transformers(quantized(name, backend, dtype), Run(backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_a_lone_request(name):
+    """It has kernels of its own, for layers of whole steps."""
+    model = quantized(name, "cuda", BF16, intermediate_size=256, moe_intermediate_size=128)
+    assert_as_near_as_transformers(model, Run("cuda", lengths=[37]))
+
+
+def assert_as_near_as_transformers(model, run):
     decoder = Decoder(model, 5, 256, prefill_tokens=200)
     got, exact = run.through(decoder), run.alone(twin(model, torch.float32))
-    error, noise = ((logits - exact).abs().amax(-1).flatten() for logits in (got, run.alone(twin(model, dtype))))
+    error, noise = ((logits - exact).abs().amax(-1).flatten() for logits in (got, run.alone(twin(model, model.dtype))))
     assert error.median() <= 1.25 * noise.median()
     assert error.max() <= 2 * noise.max()
     assert torch.equal(run.through(decoder), got)
@@ -221,4 +236,4 @@ def test_a_step_launches_only_our_kernels(name):
         decoder._runner.graphs.captured[2].replay()
         torch.cuda.synchronize()
     names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert len(names) > 15 and all("dq::" in name for name in names), names
+    assert len(names) >= 5 * len(model.model.layers) and all("dq::" in name for name in names), names

@@ -14,7 +14,7 @@ from dqgemm.experts import cuda as experts
 from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.gemm.activations import Gate
-from dqgemm.gemm.cuda import backend, dequantize, linked, multistage, persistent, stream
+from dqgemm.gemm.cuda import backend, dequantize, linked, multistage, persistent, resident, stream
 from dqgemm.gemm.cuda.tile import GemmPlan
 from dqgemm.quant import QuantizedWeight, empty_packed
 from tests.runtime.mock_gpu import AMPERE, HOPPER, Map
@@ -85,6 +85,20 @@ def test_linked(gpu, monkeypatch):
     assert launched.arguments == links | {"epsilon": 0.25}
     assert (result.squares.shape, result.epsilon) == ((3, PANELS), 0.5)
     assert launched.grid == (2 * PANELS, 1) and launched.maps == [matrix_map(x.weighted, 3)]
+
+
+def test_resident(gpu):
+    packed, bias = empty_packed(8960, 640, 4, 64, False, BF16), torch.empty(8960, dtype=F16)
+    (x, gain), (residual, out) = torch.empty(2, 1, 640, dtype=BF16), torch.empty(2, 1, 4480, dtype=BF16)
+    resident.run(resident.Unnormed(x, gain, 0.25), packed, bias, "swiglu", residual, out)
+    (launched,) = gpu.launches()
+    tensors = weight_pointers(packed) | pointers(x=x, gain=gain, bias=bias, residual=residual, out=out)
+    assert launched.arguments == tensors | {
+        "strips": 280, "steps": 5,
+        "records_per_panel": 10, "bias_type": FLOAT16, "activation": SILU, "gated": 1,
+        "inverse_width": pytest.approx(1 / 640), "epsilon": 0.25,
+    }  # fmt: skip
+    assert shape_of(launched) == ((132, 1), 512, 1, resident.LEAST_SHARED_BYTES)
 
 
 def test_persistent(gpu, monkeypatch):
@@ -219,7 +233,7 @@ def test_experts(gpu, monkeypatch, weights_on_input):
     }  # fmt: skip
     assert combine == pointers(choices=index, out=out) | {
         "results": results, "places": places, "weights": after, "format": format, "stride": 320, "width": HIDDEN,
-        "top_k": TOP_K, "weight_type": FLOAT32, "wide_results": 1,
+        "top_k": TOP_K, "weight_type": FLOAT32, "wide_results": 1, "residual": None,
     }  # fmt: skip
     assert [launched.grid for launched in launches] == [(3, 1), (2 * 10, 1), (3 * 10, 1), (11, 1)]
 

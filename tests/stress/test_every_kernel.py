@@ -11,13 +11,14 @@ from dqgemm.attention import QuantizedKV, decode_attention, flash_attn_func, fla
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.sampler import Rules, Sampler
 from dqgemm.experts.router import Router
-from dqgemm.gemm.cuda import linked
+from dqgemm.gemm.cuda import linked, resident
 from dqgemm.runtime import device_facts
 from tests.attention.tensors import int32, offsets, rotary_tables
 from tests.layers import BF16
 
 pytestmark = pytest.mark.gpu
 randn = partial(torch.randn, device="cuda", dtype=BF16)
+constant = randn  # for weights that a kernel may read before it waits, and which are therefore never rewritten
 
 
 def gemm(tokens, n, k, act_order=False, input_bits=16):
@@ -45,20 +46,34 @@ def long_mixture():
     return partial(experts, randn(2048, 1024), index, weights)
 
 
+def resident_gemms():
+    if not linked.has_kernels(BF16, device_facts(0)):
+        pytest.skip("only Hopper's own family has these kernels")
+    first, second, x, gain = random_weight(4096, 1024), random_weight(1024, 2048), randn(1, 1024), constant(1024)
+
+    def call():
+        resident.run(resident.Unnormed(x, gain, 1e-5), first, None, "swiglu", None, hidden := x.new_empty(1, 2048))
+        resident.run(hidden, second, None, None, x, out := torch.empty_like(x))
+        return out
+
+    return call
+
+
 def mixture(tokens):
     experts = dqgemm.QuantExperts.from_float(randn(6, 256, 256) / 16, randn(6, 256, 128) / 11)
-    norm, router, x = Norm(randn(1, 256), 1e-5), Router(randn(6, 256), 2, True), randn(tokens, 256)
+    norm, router, x = Norm(randn(1, 256), 1e-5), Router(constant(6, 256), 2, True), randn(tokens, 256)
     return lambda: experts(normed := norm(x), *router(normed))
 
 
 def router():
-    route, x = Router(randn(128, 256), 8, False), randn(11, 256)
+    route, x = Router(constant(128, 256), 8, False), randn(11, 256)
     return lambda: torch.cat(route(x), 1)
 
 
 def embedding():
     layer = dqgemm.QuantEmbedding.from_float(torch.nn.Embedding.from_pretrained(randn(200, 136)))
-    return partial(layer, torch.randint(200, (5,), device="cuda"))
+    scores = randn(5, 200)
+    return lambda: layer(scores.argmax(1))
 
 
 def sampler():
@@ -91,6 +106,7 @@ CALLS = {
     "gemm-rounded": partial(gemm, 700, 8192, 4096, input_bits=8),
     "gemm-rounded-few-tokens": partial(gemm, 128, 28672, 4096, input_bits=8),
     "gemm-linked": partial(linked_gemms, 3),
+    "gemm-resident": resident_gemms,
     "mixture": partial(mixture, 20),
     "mixture-rounded": long_mixture,
     "mixture-lone-token": partial(mixture, 1),

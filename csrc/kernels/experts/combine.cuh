@@ -7,11 +7,12 @@
 namespace dq {
 
 struct Combine {
-  const void* results;  // [rows][stride]
-  const int* places;    // [pairs]: the pair's row of results; null if they were not sorted
-  const void* choices;  // [pairs]
-  const void* weights;  // [pairs]; null if they were applied to the inputs
-  void* out;            // [tokens][width]
+  const void* results;   // [rows][stride]
+  const int* places;     // [pairs]: the pair's row of results; null if they were not sorted
+  const void* choices;   // [pairs]
+  const void* weights;   // [pairs]; null if they were applied to the inputs
+  void* out;             // [tokens][width]
+  const void* residual;  // likewise; may be null, or the output itself
   ChoiceFormat format;
   int stride, width, top_k;
   FloatType weight_type;
@@ -31,6 +32,12 @@ template <class T, class Result>
 __device__ void sum_results(const Combine& p) {
   const int channel = (blockIdx.y * kCombineThreads + threadIdx.x) * 4;
   const int lane = threadIdx.x % 32, column = min(channel, p.stride - 4);  // lanes past the end stay for the shuffles
+  const int64_t out_place = int64_t(blockIdx.x) * p.width + channel;
+  T residuals[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (p.residual && channel + i < p.width) residuals[i] = static_cast<const T*>(p.residual)[out_place + i];
+  }
   float totals[4] = {};
   for (int first = 0; first < p.top_k; first += kChoicesAtOnce) {
     // Each lane looks up one choice for all, so that the loads are in flight together.
@@ -54,10 +61,9 @@ __device__ void sum_results(const Combine& p) {
         totals[j] = chosen >> i & 1 ? fmaf(factor, float(results[i].values[j]), totals[j]) : totals[j];
     }
   }
-  T* out = static_cast<T*>(p.out) + int64_t(blockIdx.x) * p.width + channel;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (channel + i < p.width) out[i] = totals[i];
+    if (channel + i < p.width) static_cast<T*>(p.out)[out_place + i] = totals[i] + float(residuals[i]);
   }
 }
 

@@ -4,6 +4,7 @@ from dqgemm.runtime import Int64, Struct
 
 PROBLEM_POINTERS = ("x", "words", "records", "exponent", "bias", "residual", "out", "routes", "workspace")
 LINKED_POINTERS = ("squares", "gain", "weighted", "out_squares")
+RESIDENT_POINTERS = ("x", "gain", "words", "records", "exponent", "bias", "residual", "out")
 
 
 class ChoiceFormat(Struct):
@@ -71,6 +72,17 @@ class Gather(Struct, pointers=("x", "columns", "out")):
     in_features: int
     out_vectors: int
     staged: bool
+
+
+class ResidentProblem(Struct, pointers=RESIDENT_POINTERS):
+    strips: int
+    steps: int
+    records_per_panel: int
+    bias_type: int
+    activation: int
+    gated: bool
+    inverse_width: float
+    epsilon: float
 
 
 class Rounding(Struct, pointers=("x", "columns", "out")):
