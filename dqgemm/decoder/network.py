@@ -131,7 +131,7 @@ def _lookup(embedding: Any, family: Family) -> Callable[..., Tensor]:
 def _mlp(module: Any, family: Family, dtype: torch.dtype) -> tuple[Projection | Choosing, None, Projection | Experts]:
     if family.routing and "experts" in module._modules:  # a mixture may have some dense blocks
         router = family.routing(module)
-        return Choosing(router, dtype), None, Experts(module.experts.mixture)
+        return Choosing(router, dtype), None, Experts(module.experts.mixture, router.top_k)
     activation = gated_activation(module.get_submodule(family.activation))
     return (
         Projection(*map(module.get_submodule, family.gate_up), activation=activation),

@@ -11,6 +11,7 @@ from dqgemm.experts.kernels import router_kernel
 from dqgemm.experts.mixture import Mixture
 from dqgemm.experts.operators import run_experts
 from dqgemm.experts.router import Router
+from dqgemm.gemm.cuda import resident
 from dqgemm.gemm.cuda.resident import Unnormed
 from dqgemm.runtime import Device, Kernel, wants_multistage
 
@@ -42,8 +43,8 @@ class Choosing:
 
 
 class Experts:
-    def __init__(self, mixture: Mixture) -> None:
-        self.mixture = mixture
+    def __init__(self, mixture: Mixture, top_k: int) -> None:
+        self.mixture, self.top_k = mixture, top_k
 
     def __call__(
         self, routed: Routed, out: Tensor | None = None, residual: Tensor | None = None, *, input_bits: int = 16
@@ -57,4 +58,9 @@ class Experts:
         return result if residual is None else residual.add_(result)
 
     def kernels(self, dtype: torch.dtype, device: Device) -> list[Kernel]:
-        return cuda.experts_kernels(self.mixture, dtype, device, wants_multistage())
+        lone = (
+            [resident.kernel(self.mixture.down.format.codec)]
+            if cuda.ends_resident(self.mixture, self.top_k, dtype, device)
+            else []
+        )
+        return cuda.experts_kernels(self.mixture, dtype, device, wants_multistage()) + lone

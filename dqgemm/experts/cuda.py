@@ -14,6 +14,7 @@ from torch import Tensor
 from dqgemm.experts.kernels import DISPATCH, Combine, Dispatch, combine_kernel
 from dqgemm.experts.mixture import Mixture
 from dqgemm.gemm.activations import PLAIN_GATE, Gate
+from dqgemm.gemm.cuda import resident
 from dqgemm.gemm.cuda.arguments import ChoiceFormat
 from dqgemm.gemm.cuda.backend import as_rows, weight_pointers
 from dqgemm.gemm.cuda.plan import candidates, plan_experts
@@ -29,6 +30,7 @@ from dqgemm.gemm.cuda.rounding import (
 from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
 from dqgemm.gemm.cuda.variants import dequantize_kernel
 from dqgemm.quant import WeightFormat
+from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.runtime import (
     Device,
     Kernel,
@@ -121,6 +123,13 @@ def run(
     else:
         sorted_x, places, routes = x_pointer, 0, choices
     steps.gate_up(stream, sorted_x, *first, first_bias, 0, hidden, routes, 0)
+    if (
+        residual is not None
+        and not steps.dispatch
+        and ends_resident(mixture, top_k_index.size(1), x.dtype, device_facts(index))
+    ):
+        resident.add_experts(hidden, mixture.down, mixture.num_experts, top_k_index, top_k_weights, residual)
+        return residual
     if steps.round_hidden:
         steps.round_hidden(stream, hidden, 0, rounded_hidden)
         hidden = rounded_hidden
@@ -129,6 +138,12 @@ def run(
         stream, results, places, choices, output_weights, out.data_ptr(), 0 if residual is None else out.data_ptr()
     )
     return out
+
+
+def ends_resident(mixture: Mixture, top_k: int, dtype: torch.dtype, device: Device) -> bool:
+    """Whether one kernel can do a lone token's second GEMMs and their sum, in a Decoder."""
+    is_plain = mixture.down_bias is None and mixture.hidden_size % PANEL_ROWS == 0
+    return is_plain and resident.can_add_experts(mixture.down, mixture.num_experts, top_k, dtype, device)
 
 
 @plan_cache

@@ -51,7 +51,7 @@ def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
     ("name", "width", "kernels"),
     [
         ("llama", 256, "resident attention resident resident resident"),
-        ("mixtral", 128, "resident attention resident route stream stream combine"),
+        ("mixtral", 128, "resident attention resident route stream resident"),
         ("llama", 192, "norm stream attention linked linked linked"),
     ],
 )

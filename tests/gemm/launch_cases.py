@@ -94,7 +94,7 @@ def test_resident(gpu):
     (launched,) = gpu.launches()
     tensors = weight_pointers(packed) | pointers(x=x, gain=gain, bias=bias, residual=residual, out=out)
     assert launched.arguments == tensors | {
-        "strips": 280, "steps": 5,
+        "choices": None, "shares": None, "strips": 280, "steps": 5, "expert_steps": 5, "experts": 1, "top_k": 1,
         "records_per_panel": 10, "bias_type": FLOAT16, "activation": SILU, "gated": 1,
         "inverse_width": pytest.approx(1 / 640), "epsilon": 0.25,
     }  # fmt: skip

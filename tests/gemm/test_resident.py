@@ -17,9 +17,11 @@ from kernel_checks import (
     random_weight,
 )
 
+from dqgemm.experts.router import Router
 from dqgemm.gemm.activations import output_width
 from dqgemm.gemm.cuda import linked, resident
-from dqgemm.quant import empty_packed
+from dqgemm.quant import dequantize, empty_packed
+from dqgemm.quant.shards import stack
 from dqgemm.runtime import device_facts, typical_device
 
 ENCODINGS = [
@@ -69,6 +71,31 @@ def test_formats(hopper, encoding, n, k, activation):
 )
 def test_shapes(hopper, n, k, activation, has_norm, has_extras):
     assert_runs_right(n, k, DEFAULT, activation, has_norm, has_extras)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("encoding", ENCODINGS[:-1], ids=name)
+@pytest.mark.parametrize(("n", "k", "top_k"), [(2048, 768, 6), (2240, 128, 7), (64, 128, 32)])
+def test_adding_experts(hopper, encoding, n, k, top_k):
+    """Straight after the router, it starts before its choices are written, and so first guesses them wrongly."""
+    down, experts = stack([random_weight(n, k, encoding) for _ in range(33)]), 33
+    assert resident.can_add_experts(down, experts, top_k, BF16, device_facts(0))
+    x, *gates = torch.randn(1 + experts, 1, 32768, device="cuda", dtype=BF16) / 16
+    router, hidden = Router(torch.cat(gates), top_k, False), random_in_poison(top_k, k, BF16, margin=0)
+    residual, around = in_poison(1, n, BF16, margin=0)
+    before, graph = residual.normal_().double(), torch.cuda.CUDAGraph()
+    resident.add_experts(hidden.data_ptr(), down, experts, *router(x), residual.clone())
+    with torch.cuda.graph(graph):
+        choices, shares = router(x)
+        resident.add_experts(hidden.data_ptr(), down, experts, choices, shares, residual)
+    choices.fill_(-7)
+    graph.replay()
+
+    terms = dequantize(down).view(experts, n, k)[choices[0]].double() * hidden[:, None] * shares[0, :, None, None]
+    exact = before + terms.sum((0, 2))
+    allowed = 0.51 * torch.finfo(BF16).eps * exact.abs() + 2.0**-19 * terms.abs().sum((0, 2))
+    assert ((residual - exact).abs() <= allowed).all()
+    assert around.isfinite().sum() == n
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 // A small layer's time is latency, not bytes. So a block copies all its weights while the kernel before still runs,
 // which is safe only in a Decoder, where no kernel writes them. A block has whole rows, and so needs no other block's
 // sums. It also sees the whole token, and so can do the RMSNorm before the layer by itself.
+//
+// The chosen experts' second GEMMs and their weighted sum are one such layer, whose columns are theirs side by side.
 #pragma once
 
 #include "common/chain.cuh"
@@ -23,8 +25,12 @@ struct ResidentProblem {
   const void* bias;      // may be null
   const bf16* residual;  // may be null, or the output itself
   bf16* out;
-  int strips;  // of the output; a block has at most one for each warp
-  int steps, records_per_panel;
+  const unsigned* choices;  // [top_k]; null for a dense layer
+  const float* shares;      // [top_k]: their weights
+  int strips;               // of the output; a block has at most one for each warp
+  int steps, expert_steps;  // of x, and of one expert's columns
+  int experts, top_k;       // both 1 for a dense layer
+  int records_per_panel;
   FloatType bias_type;
   Activation activation;
   int gated;
@@ -42,7 +48,8 @@ struct alignas(16) Piece {
 
   uint4 words[kStepChunks * kVectors][32];
   uint4 records[kRecords][F::kRecordBytes / 16];  // of the whole panel, so that the format can read them as they are
-  int strip, step, local;                         // `strip` is within its panel, and `local` within the block
+  int strip, local;                               // within its panel, and within the block
+  int step, choice;
 };
 
 // Each warp's sum for each row of a strip, laid out so that a row's can be read four at a time.
@@ -64,12 +71,22 @@ class ResidentBlock {
         sums_(reinterpret_cast<StripSums*>(shared + p.steps * kStepVectors)),
         pieces_(reinterpret_cast<Piece*>(sums_ + (strips_ << p.gated))) {}
 
-  __device__ void copy_weights() const {
+  // Lane i has choice i. Before the wait that is a guess, which can be anything.
+  __device__ unsigned load_expert() const {
+    return p_.choices && lane_ < p_.top_k ? min(__ldcg(p_.choices + lane_), p_.experts - 1) : 0;
+  }
+
+  __device__ float load_share() const { return p_.shares && lane_ < p_.top_k ? p_.shares[lane_] : 1.f; }
+
+  __device__ void copy_weights(unsigned expert) const {
     for_each_piece([&](Piece& piece, unsigned index) {
-      const unsigned local = index / p_.steps, step = index % p_.steps;
-      const unsigned strip = first_strip_ + (local >> p_.gated) + (local & p_.gated) * p_.strips, panel = strip / 4;
-      if (lane_ == 0) piece.strip = strip % 4, piece.step = step, piece.local = local;
-      const char* words = p_.words + (panel * p_.steps + step) * (kStepChunks * F::kChunkBytes);
+      const unsigned local = index / p_.steps, choice = index % p_.steps / p_.expert_steps;
+      const unsigned step = index % p_.steps - choice * p_.expert_steps;
+      const unsigned strip = first_strip_ + (local >> p_.gated) + (local & p_.gated) * p_.strips;
+      const uint64_t panel = (__shfl_sync(~0u, expert, choice) * p_.strips + strip) / 4;
+      if (lane_ == 0)
+        piece.strip = strip % 4, piece.local = local, piece.step = index % p_.steps, piece.choice = choice;
+      const char* words = p_.words + (panel * p_.expert_steps + step) * (kStepChunks * F::kChunkBytes);
       const char* records =
           p_.records + (panel * p_.records_per_panel + F::record_at(step * 8 * kStepVectors)) * F::kRecordBytes;
 #pragma unroll
@@ -114,11 +131,12 @@ class ResidentBlock {
   }
 
   // All eight of the instruction's tokens are the same one.
-  __device__ void multiply(Record record) const {
+  __device__ void multiply(Record record, float share) const {
     for_each_piece([&](Piece& piece, unsigned) {
       const int strip = piece.strip, step = piece.step;
       float& kept = sums_[piece.local].values[warp_ / 4][row_][warp_ % 4];
       const float before = lane_ % 4 < 2 ? kept : 0.f;
+      const float own_share = __shfl_sync(~0u, share, piece.choice);
       float2 total = {};
       float sums[4] = {};
       typename F::Codes codes;
@@ -145,7 +163,7 @@ class ResidentBlock {
           sums[0] = sums[1] = sums[2] = sums[3] = 0;
         }
       }
-      if (lane_ % 4 < 2) kept = before + (lane_ % 2 ? total.y : total.x);
+      if (lane_ % 4 < 2) kept = fmaf(lane_ % 2 ? total.y : total.x, own_share, before);
     });
   }
 
@@ -202,7 +220,8 @@ __global__ void __launch_bounds__(kResidentThreads, 2) sm90_resident(const __gri
   __shared__ float squares[kResidentThreads], factor;
   const ResidentBlock<F> block(p, shared);
   admit_next_kernel();  // at once, so that its weights arrive while the kernel before this one still runs
-  block.copy_weights();
+  const unsigned guess = block.load_expert();
+  block.copy_weights(guess);
   block.clear_sums();
   if (threadIdx.x == 0) factor = 1;
   uint4 x[kTokenVectors], gains[kTokenVectors];
@@ -215,11 +234,14 @@ __global__ void __launch_bounds__(kResidentThreads, 2) sm90_resident(const __gri
 
   block.load_vectors(p.x, x);
   const bf16 residual = block.has_result() && p.residual ? p.residual[block.channel()] : bf16();
+  const unsigned expert = block.load_expert();
+  const float share = block.load_share();
   squares[threadIdx.x] = block.keep_token(x, gains);
   cute::cp_async_wait<0>();
+  if (__any_sync(~0u, expert != guess)) block.copy_weights(expert), cute::cp_async_wait<0>();
   __syncthreads();
   if (p.gain && threadIdx.x / 32 == kResidentWarps - 1) factor = norm_factor(p, squares);
-  block.multiply(record);
+  block.multiply(record, share);
   __syncthreads();
   if (!block.has_result()) return;
 

@@ -4,7 +4,7 @@ from dqgemm.runtime import Int64, Struct
 
 PROBLEM_POINTERS = ("x", "words", "records", "exponent", "bias", "residual", "out", "routes", "workspace")
 LINKED_POINTERS = ("squares", "gain", "weighted", "out_squares")
-RESIDENT_POINTERS = ("x", "gain", "words", "records", "exponent", "bias", "residual", "out")
+RESIDENT_POINTERS = ("x", "gain", "words", "records", "exponent", "bias", "residual", "out", "choices", "shares")
 
 
 class ChoiceFormat(Struct):
@@ -77,6 +77,9 @@ class Gather(Struct, pointers=("x", "columns", "out")):
 class ResidentProblem(Struct, pointers=RESIDENT_POINTERS):
     strips: int
     steps: int
+    expert_steps: int
+    experts: int
+    top_k: int
     records_per_panel: int
     bias_type: int
     activation: int

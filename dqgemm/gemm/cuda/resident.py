@@ -20,6 +20,7 @@ from dqgemm.runtime.names import FLOAT_TYPES, instance
 WARPS, STRIP_ROWS, STEP_CHUNKS, STEP_COLUMNS = 16, 16, 2, 128
 THREADS = 32 * WARPS
 MOST_COLUMNS = 3 * 8 * THREADS
+MOST_CHOICES = 32  # a lane for each
 # An SM must hold two kernels' blocks at once, so these two sizes add up to what it has. Beside a block that asks for
 # 90 KB or less, a large one starts late, probably because the SM has then given the rest of its memory to L1.
 LEAST_SHARED_BYTES, MOST_SHARED_BYTES = 95 << 10, 126 << 10
@@ -34,10 +35,12 @@ class Unnormed(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """All that a launch's shape depends on, besides the device."""
+    """A dense layer; or a stack of experts' down matrices, of which the token has chosen `top_k`."""
 
     format: WeightFormat
     activation: str | None = None
+    experts: int = 1
+    top_k: int = 1
 
     @property
     def halves(self) -> int:
@@ -46,11 +49,11 @@ class Layer(NamedTuple):
     @property
     def strips(self) -> int:
         """Of the output."""
-        return self.format.out_features // (self.halves * STRIP_ROWS)
+        return self.format.out_features // (self.experts * self.halves * STRIP_ROWS)
 
     @property
     def columns(self) -> int:
-        return self.format.in_features
+        return self.top_k * self.format.in_features
 
     def shared_bytes(self, device: Device) -> int:
         strip_bytes = self.columns // STEP_COLUMNS * _piece_bytes(self.format.codec) + 4 * WARPS * STRIP_ROWS
@@ -84,7 +87,25 @@ def run(
     index = x.get_device()
     launch = _bind(Layer(packed.format, activation), DTYPE if bias is None else bias.dtype, epsilon, index)
     at = [0 if tensor is None else tensor.data_ptr() for tensor in (x, gain, bias, residual, out)]
-    launch(current_stream(index), *at[:2], *weight_pointers(packed), *at[2:])
+    launch(current_stream(index), *at[:2], *weight_pointers(packed), *at[2:], 0, 0)
+
+
+def can_add_experts(down: PackedWeight, experts: int, top_k: int, dtype: torch.dtype, device: Device) -> bool:
+    """Scales of whole rows would differ between the experts, and so cannot wait for the finished sums."""
+    is_plain = can_link(down, dtype, device) and not down.format.codec.channel_records and top_k <= MOST_CHOICES
+    return is_plain and Layer(down.format, None, experts, top_k).fits(device)
+
+
+def add_experts(
+    hidden: int, down: PackedWeight, experts: int, choices: Tensor, shares: Tensor, residual: Tensor
+) -> None:
+    """Adds each chosen expert's share of `hidden[i] @ down[choices[i]].T` to a residual of whole panels.
+
+    `hidden` is an address. The choices are int32 and all name an expert, and their shares are float32.
+    """
+    index, out = residual.get_device(), residual.data_ptr()
+    launch = _bind(Layer(down.format, None, experts, choices.numel()), DTYPE, 0.0, index)
+    launch(current_stream(index), hidden, 0, *weight_pointers(down), 0, out, out, choices.data_ptr(), shares.data_ptr())
 
 
 def kernel(codec: Codec) -> Kernel:
@@ -108,6 +129,9 @@ def _bind(layer: Layer, bias_dtype: torch.dtype, epsilon: float, index: int) -> 
     arguments = ResidentProblem(
         strips=layer.strips,
         steps=layer.columns // STEP_COLUMNS,
+        expert_steps=format.in_features // STEP_COLUMNS,
+        experts=layer.experts,
+        top_k=layer.top_k,
         records_per_panel=format.records_per_panel,
         bias_type=FLOAT_TYPES[bias_dtype],
         activation=kernel_function(layer.activation),
@@ -115,5 +139,7 @@ def _bind(layer: Layer, bias_dtype: torch.dtype, epsilon: float, index: int) -> 
         inverse_width=1 / layer.columns,
         epsilon=epsilon,
     )
-    shared_bytes = max(layer.shared_bytes(device), LEAST_SHARED_BYTES)
+    # The experts' first GEMM leaves some SMs early, and those must have no room for a second block.
+    least = device.shared_per_sm // 2 if layer.experts > 1 else LEAST_SHARED_BYTES
+    shared_bytes = max(layer.shared_bytes(device), least)
     return bind_kernel(kernel(format.codec), index, (device.sm_count, 1), THREADS, arguments, shared_bytes)
