@@ -23,12 +23,14 @@ from dqgemm.quant.formats import WEIGHT_TYPES, codec_class, resolve_scheme
 class RoundedCache(DynamicCache):
     """Gives attention the keys (after rotary) and values that a quantized cache would hold."""
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, rotated: bool) -> None:
         super().__init__()
-        self.bits = bits
+        self.bits, self.rotated = bits, rotated
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = (QuantizedKV.from_float(x, bits=self.bits).dequantize(x.dtype) for x in (keys, values))
+        keys, values = (
+            QuantizedKV.from_float(x, self.bits, rotated=self.rotated).dequantize(x.dtype) for x in (keys, values)
+        )
         return super().update(keys, values, *args, **kwargs)
 
 
@@ -50,12 +52,12 @@ def simulate_rounding(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def perplexity(model: nn.Module, windows: Tensor, kv_bits: int = 16) -> float:
+def perplexity(model: nn.Module, windows: Tensor, kv_bits: int = 16, rotated: bool = False) -> float:
     """Each window is read from its start, and every token but its first is scored."""
     keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # by version
     losses = []
     for window in windows:
-        cache = {"use_cache": False} if kv_bits == 16 else {keyword: RoundedCache(kv_bits)}
+        cache = {"use_cache": False} if kv_bits == 16 else {keyword: RoundedCache(kv_bits, rotated)}
         losses.append(F.cross_entropy(model(window[None], **cache).logits[0, :-1].float(), window[1:]).item())
     return math.exp(sum(losses) / len(losses))
 
@@ -74,6 +76,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--input-bits", type=int, choices=(8, 16), default=16, help="of the layers' activations")
     parser.add_argument("--input-type", choices=INPUT_TYPES, help="the 8 bits that the CPU simulates; default: e4m3")
     parser.add_argument("--kv-bits", nargs="+", type=int, choices=(4, 8, 16), default=[16], help="16: a float cache")
+    parser.add_argument("--rotated", action="store_true", help="the quantized caches are rotated")
     parser.add_argument("--windows", type=count, default=16)
     parser.add_argument("--length", type=count, default=512, help="tokens in a window")
     parser.add_argument("--device", default="cpu", help="a GPU computes in bfloat16")
@@ -129,8 +132,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.input_bits == 8:
         weights += f"; activations {args.input_type or '8 bits'}"
     for kv_bits in args.kv_bits:
-        cache = "float" if kv_bits == 16 else f"int{kv_bits}"
-        print(f"weights {weights}; cache {cache}: perplexity {perplexity(model, windows, kv_bits):.2f}", flush=True)
+        cache = "float" if kv_bits == 16 else f"int{kv_bits}" + ", rotated" * args.rotated
+        result = perplexity(model, windows, kv_bits, args.rotated)
+        print(f"weights {weights}; cache {cache}: perplexity {result:.2f}", flush=True)
 
 
 if __name__ == "__main__":

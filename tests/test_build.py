@@ -37,6 +37,7 @@ ATTENTION = [
     Variant(F16, 192, 192, paged=True, bits=8),
     Variant(BF16, 256, 256, paged=True),
     Variant(F16, 320, 256, paged=True),
+    Variant(BF16, 512, 512, paged=True),
     Variant(BF16, 576, 512, paged=True, values_in_keys=True),
 ]
 
@@ -146,7 +147,7 @@ def test_a_sample_builds_cleanly(arch):
 
 @pytest.mark.parametrize("variant", [ATTENTION[4], ATTENTION[8], ATTENTION[10]], ids=["int4", "256", "latent"])
 def test_decode_hides_the_page_table_s_latency(variant):
-    kernel = attention.attention_kernel(variant, decode_tiles(variant, rows=4, hopper=True)[0])
+    kernel = attention.attention_kernel(variant, decode_tiles(variant, rows=4, hopper=True, paired=True)[0])
     assert not stalls_on_lookup(instructions(compile_kernel(kernel, "sm_90a")))
 
 

@@ -81,7 +81,7 @@ def _is_aligned(tensor: Tensor, alignment: int = ALIGNMENT) -> bool:
 
 
 def _is_addressable(store: Store) -> bool:
-    data, scales, _ = store
+    data, scales = store.data, store.scales
     if scales is None:
         return _is_aligned(data)
     groups = scales.shape[3]  # a key's scales are copied in the widest pieces that divide them
@@ -91,7 +91,7 @@ def _is_addressable(store: Store) -> bool:
 def _addressable(store: Store) -> Store:
     if _is_addressable(store):
         return store
-    return Store(_copy(store.data), None if store.scales is None else _copy(store.scales), store.bits)
+    return store._replace(data=_copy(store.data), scales=None if store.scales is None else _copy(store.scales))
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-INT4_GROUP = 32  # features of an int4 cache that share a scale
+INT4_GROUP = 32  # features that share an int4 cache's scale, and that a rotated cache mixes
 MAX_SPLITS = 128  # parts into which a request's keys may be divided
 
 
@@ -13,12 +13,13 @@ class Store(NamedTuple):
 
     A quantized store holds uint8 codes, standing for (code - 2 ** (bits - 1)) * scale. Two int4 codes share a byte,
     the even feature in the low half. Scales are float32 [outer, inner, kv_heads, groups]: one group for int8, and one
-    for every INT4_GROUP features for int4.
+    for every INT4_GROUP features for int4. A rotated store stands for `hadamard` of that.
     """
 
     data: Tensor
     scales: Tensor | None = None
     bits: int = 16
+    rotated: bool = False
 
     @property
     def features(self) -> int:

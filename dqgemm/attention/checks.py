@@ -13,7 +13,8 @@ from dqgemm.quant.layout import FLOAT_DTYPES, HALF_DTYPES
 
 ShapePattern = tuple[int | str, ...]  # a name stands for any size
 
-MAX_FEATURES = 256
+MAX_FEATURES = 256  # with every option
+MAX_WIDE_FEATURES = 512  # without dropout or a quantized cache
 MAX_LENGTH = 2**30  # so that a position plus a window fits 32 bits
 UNEQUAL_HEADS = ((192, 128),)  # features of keys and of values
 LATENT_HEADS = ((576, 512), (288, 256))  # multi-head latent attention, for decoding only
@@ -101,12 +102,15 @@ def check_stores(
         raise ValueError(f"q's {heads} heads must be a multiple of {names[0]}'s {shape[-1]}")
     if keys.bits != values.bits:
         raise TypeError(f"{names[0]} and {names[1]} must both be floats, or both be quantized to the same bits")
+    if keys.rotated != values.rotated:
+        raise TypeError(f"{names[0]} and {names[1]} must both be rotated, or neither")
+    if keys.scales is not None and features > MAX_FEATURES:
+        raise ValueError(f"a quantized {names[0]} must have a head size of at most {MAX_FEATURES}, but has {features}")
 
-    latent = latent and keys.scales is None
     if not has_kernels(features, values.features, latent):
         pairs = UNEQUAL_HEADS + LATENT_HEADS if latent else UNEQUAL_HEADS
         raise ValueError(
-            f"{names[0]} and {names[1]} must have the same head size, from 1 to {MAX_FEATURES}"
+            f"{names[0]} and {names[1]} must have the same head size, from 1 to {MAX_WIDE_FEATURES}"
             f"{''.join(f', or {a} and {b}' for a, b in pairs)}, but have {features} and {values.features}"
         )
     return keys, values
@@ -114,12 +118,13 @@ def check_stores(
 
 def has_kernels(key_features: int, value_features: int, latent: bool = False) -> bool:
     if key_features == value_features:
-        return 0 < key_features <= MAX_FEATURES
+        return 0 < key_features <= MAX_WIDE_FEATURES
     return (key_features, value_features) in (UNEQUAL_HEADS + LATENT_HEADS if latent else UNEQUAL_HEADS)
 
 
 def with_unit_dimension(store: Store, dim: int) -> Store:
-    return Store(store.data.unsqueeze(dim), None if store.scales is None else store.scales.unsqueeze(dim), store.bits)
+    scales = None if store.scales is None else store.scales.unsqueeze(dim)
+    return Store(store.data.unsqueeze(dim), scales, store.bits, store.rotated)
 
 
 def check_scores(
@@ -139,6 +144,8 @@ def check_scores(
         raise ValueError(f"softcap must be positive, or 0 for none, but is {softcap}")
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and less than 1, but is {dropout_p}")
+    if dropout_p > 0 and q.shape[-1] > MAX_FEATURES:
+        raise ValueError(f"dropout_p must be 0 with a head size above {MAX_FEATURES}")
     left, right = _window(window_size)
 
     if alibi_slopes is not None:
@@ -171,7 +178,7 @@ def _store(name: str, tensor: Tensor | QuantizedKV, shape: ShapePattern, q: Tens
     check_shape(name, tensor, shape)
     if tensor.device != q.device:
         raise ValueError(f"{name} must be on {q.device}, but is on {tensor.device}")
-    return Store(tensor.codes, tensor.scales, tensor.bits)
+    return Store(tensor.codes, tensor.scales, tensor.bits, tensor.rotated)
 
 
 def _window(size: Any) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dqgemm.attention.call import Append, Keys, Queries, Result, Rotary, Scores, Splits
 from dqgemm.attention.cpu_cache import Request
+from dqgemm.attention.hadamard import hadamard
 from dqgemm.attention.results import batch_size, blank_result
 
 BLOCK_SCORES = 2**21  # scores held at a time, unless a single query has more
@@ -87,6 +88,8 @@ def _attend_to_span(q: Tensor, request: Request, span: range, scores: Scores, in
     positions = range(request.end - length, request.end)
     span = _visible(span, positions, scores)
     k, v = request.read(span.start, span.stop)
+    rotated = request.keys.k.rotated  # the queries and results are turned, since they are fewer than the keys
+    q = hadamard(q) if rotated else q
     step = max(1, min(BLOCK_QUERIES, BLOCK_SCORES // (heads * len(span) + 1)))
     for start in range(0, length, step):
         rows = slice(start, min(start + step, length))
@@ -100,7 +103,8 @@ def _attend_to_span(q: Tensor, request: Request, span: range, scores: Scores, in
                 target = into.probabilities[:, rows, seen.start - request.first : seen.stop - request.first]
                 target[:] = torch.where(dropped, -weights, weights)[:, : target.shape[1], : target.shape[2]]
             weights.masked_fill_(dropped, 0).div_(1 - scores.dropout)
-        into.out[rows] = _grouped_matmul(weights, v[:, columns]).transpose(0, 1)
+        out = _grouped_matmul(weights, v[:, columns]).transpose(0, 1)
+        into.out[rows] = hadamard(out) if rotated else out
 
 
 def _scores(q: Tensor, k: Tensor, positions: range, seen: range, scores: Scores) -> Tensor:

@@ -25,11 +25,11 @@ class Request:
         self.first = 0 if keys.left_pad is None else max(0, min(int(keys.left_pad[index]), self.end))
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """Keys and values, float32 [kv_heads, stop - start, features]."""
+        """Keys and values, float32 [kv_heads, stop - start, features]. A rotation is not undone."""
         outer, inner, found = self._locate(torch.arange(start, stop, device="cpu"))
 
         def gather(store: Store) -> Tensor:
-            rows = _indexable(store)[outer, inner]
+            rows = _indexable(store._replace(rotated=False))[outer, inner]
             values = rows.float() if isinstance(rows, Tensor) else rows.dequantize()
             if len(values) < len(found):
                 values = values.new_zeros(len(found), *values.shape[1:]).index_put_((found,), values)
@@ -59,4 +59,5 @@ class Request:
 
 
 def _indexable(store: Store) -> Tensor | QuantizedKV:
-    return store.data if store.scales is None else QuantizedKV(store.data, store.scales, store.bits)
+    data, scales, bits, rotated = store
+    return data if scales is None else QuantizedKV(data, scales, bits, rotated=rotated)

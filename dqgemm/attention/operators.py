@@ -12,6 +12,7 @@ from dqgemm.attention.results import blank_result
 from dqgemm.runtime.tracing import refuse_forward_mode
 
 # The fields of Queries, Keys, Scores, Splits, Append and Rotary, in their order. Each {} marks a mutable cache.
+# The stores' `rotated` comes last, with a default, so that programs exported without it still run.
 _SCHEMA = (
     "(Tensor q, SymInt max_queries, Tensor? query_offsets, "
     "Tensor{} k, Tensor{}? k_scales, int k_bits, Tensor{} v, Tensor{}? v_scales, int v_bits, SymInt max_keys, "
@@ -19,8 +20,9 @@ _SCHEMA = (
     "float scale, SymInt left, SymInt right, float softcap, Tensor? alibi_slopes, Tensor? sinks, float dropout, "
     "SymInt most_splits, Tensor? splits, bool keep_splits, "
     "Tensor? new_k, Tensor? new_v, Tensor? cos, Tensor? sin, bool interleaved, bool queries_advance, "
-    "bool probabilities, Tensor? unique) -> (Tensor, Tensor, Tensor)"
+    "bool probabilities, Tensor? unique, bool rotated=False) -> (Tensor, Tensor, Tensor)"
 )
+_ROTATED = _SCHEMA.partition("rotated")[0].count(",")  # its position; the dispatcher leaves it out where it is False
 
 
 def attend(
@@ -32,8 +34,8 @@ def attend(
     op = _append_op if append is not None else _dropout_op if scores.dropout > 0 else _attention_op
     # The compiler merges calls with equal arguments, even random ones. It never takes two empty tensors for equal.
     unique = torch.empty(0, device=queries.q.device) if scores.dropout > 0 else None
-    fields = *queries, *keys.k, *keys.v, *keys[2:], *scores, *splits, k, v, *rotation
-    out, lse, dropped = op(*fields, probabilities, unique)
+    fields = *queries, *keys.k[:3], *keys.v[:3], *keys[2:], *scores, *splits, k, v, *rotation
+    out, lse, dropped = op(*fields, probabilities, unique, keys.k.rotated)
     return Result(out, lse, dropped if probabilities else None)
 
 
@@ -48,7 +50,10 @@ def _unflatten(arguments: tuple[Any, ...]) -> tuple[Queries, Keys, Scores, Appen
     def take(kind: Any, *given: Any) -> Any:
         return kind(*given, *islice(rest, len(kind._fields) - len(given)))
 
-    queries, keys, scores, splits = take(Queries), take(Keys, take(Store), take(Store)), take(Scores), take(Splits)
+    def store() -> Store:
+        return Store(next(rest), next(rest), next(rest), rotated=any(arguments[_ROTATED:]))
+
+    queries, keys, scores, splits = take(Queries), take(Keys, store(), store()), take(Scores), take(Splits)
     k, v, rotary = next(rest), next(rest), take(Rotary)
     append = None if k is None else Append(k, v, None if rotary.cos is None else rotary)
     return queries, keys, scores, append, splits, next(rest)

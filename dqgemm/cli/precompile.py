@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from dqgemm import _C
+from dqgemm.attention.checks import MAX_WIDE_FEATURES
 from dqgemm.attention.cuda import variants as attention_variants
-from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP
 from dqgemm.attention.padding import HEAD_STEP
 from dqgemm.cli.options import (
     add_input_bits,
@@ -164,6 +164,6 @@ def parse_arch(text: str) -> str:
 
 
 def parse_head_size(text: str) -> int:
-    if not text.isdecimal() or int(text) not in (*range(1, WIDEST_FOR_ONE_WARP + 1), 288, 576):
-        raise argparse.ArgumentTypeError(f"must be from 1 to {WIDEST_FOR_ONE_WARP}, 288 or 576, not {text}")
+    if not text.isdecimal() or int(text) not in (*range(1, MAX_WIDE_FEATURES + 1), 576):
+        raise argparse.ArgumentTypeError(f"must be from 1 to {MAX_WIDE_FEATURES}, or 576, not {text}")
     return ceil_div(int(text), HEAD_STEP) * HEAD_STEP  # attention pads a head to this

@@ -32,7 +32,9 @@ class Attention:
         config, features, like = module.config, module.head_dim, rotary[0]
         self.heads = heads, kv_heads, _ = [config.num_attention_heads] + 2 * [config.num_key_value_heads]
         shape = (2, pages, PAGE_SIZE, kv_heads, features)
-        cache: Any = QuantizedKV.empty(shape, kv_bits, like.device) if kv_bits else like.new_zeros(shape)
+        cache: Any = (
+            QuantizedKV.empty(shape, kv_bits, like.device, rotated=kv_bits == 4) if kv_bits else like.new_zeros(shape)
+        )
         self.cache, self.kv_bits = (cache[0], cache[1]), kv_bits
         self.rotary, self.scale, self.qk_norm = rotary, module.scaling, None
         if family.has_qk_norm:

@@ -21,11 +21,16 @@ class Variant(NamedTuple):
     paged: bool = False
     bits: int = 16
     value_features: int | None = None
+    rotated: bool = False  # shares its kernels with the plain cache
+
+    @property
+    def is_latent(self):
+        return self.features > 256 and self.value_features is not None
 
     def __str__(self):
         head = f"{self.features}" + (f"x{self.value_features}" if self.value_features else "")
         cache = ("paged" if self.paged else "contiguous") + (f"-int{self.bits}" if self.bits < 16 else "")
-        return f"{str(self.dtype).removeprefix('torch.')}-{head}-{self.scores}-{cache}"
+        return f"{str(self.dtype).removeprefix('torch.')}-{head}-{self.scores}-{cache}" + "-rotated" * self.rotated
 
 
 def sweep(kind, variant, device, count, longest):
@@ -116,10 +121,12 @@ class Case:
         """`places` has, for each request, the stores' indices of its positions. Only firsts to ends get numbers."""
         self.places, variant = places, self.variant
         self.k, self.v = (
-            poisoned((*shape, self.kv_heads, features), self.device, variant.dtype, variant.bits, self.layout)
-            for features in (self.features, self.value_features)
+            poisoned(
+                (*shape, self.kv_heads, size), self.device, variant.dtype, variant.bits, self.layout, variant.rotated
+            )
+            for size in (self.features, self.value_features)
         )
-        self.shared = variant.features > 256 and self.maybe("values_are_keys", 0.7)
+        self.shared = variant.features > 256 and self.maybe("values_are_keys", 0.7 if variant.is_latent else 0.2)
         if self.shared:
             self.v = self.k[..., : self.value_features]
         for r, (first, end) in enumerate(zip(firsts, ends, strict=True)):
@@ -221,7 +228,7 @@ class Prefill(Case):
 
 class Decode(Case):
     def check(self):
-        groups = (1, 16, 20, 128) if self.variant.features > 256 else (1, 2, 4, 4, 7, 8, 16, 20)
+        groups = (1, 16, 20, 128) if self.variant.is_latent else (1, 2, 4, 4, 7, 8, 16, 20)
         self.heads = self.kv_heads * self.choose("group", *groups)
         if self.variant.paged and self.maybe("decode_attention"):
             self.check_tokens()
@@ -253,7 +260,7 @@ class Decode(Case):
 
     def check_kvcache(self):
         self.draw_scores()
-        queries = self.choose("queries", 1, 1, 1, 1, 2, 3, 5, 9, 9 if self.variant.features > 256 else 150)
+        queries = self.choose("queries", 1, 1, 1, 1, 2, 3, 5, 9, 9 if self.variant.is_latent else 150)
         new = self.choose("appended", 0, 0, queries, queries, queries, self.random.randint(1, 70))
         kinds = ("tensor", "tensor", "tensor", "int") + (() if new or self.variant.paged else (None,))
         kind = self.choose("cache_seqlens", *kinds)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from dqgemm import attention
 from dqgemm.attention import QuantizedKV
 from dqgemm.attention.cuda import backend
-from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS
+from dqgemm.attention.cuda.arguments import ATTENTION_POINTERS, divisor
 from dqgemm.attention.cuda.plan import OPEN, plan
 from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.integrations.transformers.attention import attention as transformers_attention
@@ -27,7 +27,7 @@ UNUSED = {
     **{f"{name}_strides": NO_STRIDES for name in STRIDED},
     **dict.fromkeys(("table_stride", "slope_stride", "appended", "packed_keys", "softcap", "dropout"), 0),
     **dict.fromkeys(("rotary_positions", "rotary_pairs", "interleaved", "queries_advance"), 0),
-    **dict.fromkeys(("keep_parts", "packed_tiles"), 0),
+    **dict.fromkeys(("keep_parts", "packed_tiles", "rotated"), 0),
     **dict.fromkeys(("left", "right"), OPEN),
 }
 
@@ -63,6 +63,13 @@ def strided(**tensors):
     return pointers(**tensors) | strides
 
 
+def divisor_of(value):
+    """The fields, once they prove to divide where that is hardest: around the last multiple below 2 ** 31."""
+    found, last = divisor(value), (2**31 - 1) // value * value
+    assert all(n * found.multiplier >> found.shift == n // value for n in (last - 1, last, 2**31 - 1))
+    return {"multiplier": found.multiplier, "shift": found.shift}
+
+
 def common(gpu, chosen, q, k, v, max_queries, max_keys):
     """The fields that follow from the plan, and from q, k and v as [outer, inner, heads, features]."""
     prefetch_blocks, prefetch_keys = chosen.tile.prefetch(chosen.variant, chosen.tiles, gpu.device)
@@ -74,6 +81,7 @@ def common(gpu, chosen, q, k, v, max_queries, max_keys):
         "pack": chosen.pack, "tile_tokens": chosen.tile.rows // chosen.pack, "token_tiles": chosen.token_tiles,
         "mixed": chosen.mixed, "tiles": chosen.tiles, "most_splits": chosen.most_splits,
         "split_target": chosen.split_target, "clustered": chosen.cluster > 1,
+        "by_inner": divisor_of(k.shape[1]), "by_pack": divisor_of(chosen.pack),
         "prefetch_blocks": prefetch_blocks, "prefetch_keys": prefetch_keys,
     }  # fmt: skip
 
@@ -161,7 +169,8 @@ def test_a_prompt_is_appended_and_rotated_before_attention(gpu, plans, interleav
     expected |= {"right": 0, "counter": attend.arguments["counter"]}
     rotated = made(gpu, append, rotated_q=(*q.shape, BF16))
     assert append.arguments == rotated | {"attention": expected | pointers(cos=cos, sin=sin)}
-    assert append.grid[0] * append.threads == 32 * BATCH * (2 * 170 * KV_HEADS + 200 * HEADS)  # a warp for each row
+    pieces = BATCH * (2 * 170 * KV_HEADS + 200 * HEADS) * 64 // 8
+    assert 0 <= append.grid[0] * append.threads - pieces < append.threads  # a thread for every 8 features
 
     rotated_q = gpu.made[rotated["rotated_q"]]
     assert attend.arguments == expected | strided(q=rotated_q) | {"new_k": None, "new_v": None}
@@ -173,7 +182,7 @@ def test_a_prompt_is_appended_and_rotated_before_attention(gpu, plans, interleav
 def test_a_decode_step_over_a_quantized_cache(gpu, plans, capacity, merged_by):
     def cache(gap):
         codes = spaced(7, capacity, KV_HEADS, 64, gap=gap, dtype=torch.uint8)
-        return QuantizedKV(codes, spaced(7, capacity, KV_HEADS, 4, gap=gap, dtype=F32), bits=4)
+        return QuantizedKV(codes, spaced(7, capacity, KV_HEADS, 4, gap=gap, dtype=F32), bits=4, rotated=True)
 
     q, new_k, new_v = (spaced(BATCH, 1, heads, 128, gap=gap) for gap, heads in enumerate([HEADS, KV_HEADS, KV_HEADS]))
     k, v, lengths, slots, (cos, sin) = cache(1), cache(2), index(BATCH), index(BATCH), torch.empty(2, 9, 32, dtype=BF16)
@@ -185,7 +194,7 @@ def test_a_decode_step_over_a_quantized_cache(gpu, plans, capacity, merged_by):
     expected = common(gpu, chosen, q, k.codes, v.codes, 1, capacity) | {"v_features": 128, "appended": 1}
     expected |= strided(k_scales=k.scales, v_scales=v.scales, new_k=new_k, new_v=new_v)
     expected |= pointers(out=out, lse=lse, lengths=lengths, slots=slots, cos=cos, sin=sin)
-    expected |= {"rotary_positions": 9, "rotary_pairs": 32, "interleaved": 1}
+    expected |= {"rotary_positions": 9, "rotary_pairs": 32, "interleaved": 1, "rotated": 1}
     assert_runs_plan(attend, chosen)
     if merged_by == "cluster":
         assert attend.arguments == expected and attend.cluster > 1 and not merges

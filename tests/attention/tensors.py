@@ -30,13 +30,13 @@ def rotary_tables(positions, rotary_dim, device, dtype=BF16):
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
-def poisoned(shape, device, dtype=BF16, bits=16, layout="padded"):
+def poisoned(shape, device, dtype=BF16, bits=16, layout="padded", rotated=False):
     """Full of NaN, and a view into more of it: before and after it, and unless "contiguous" in every dimension."""
     if bits == 16:
         return _inside(shape, torch.nan, device, dtype, layout)
     like = QuantizedKV.empty(shape, bits, "meta")
     codes = _inside(like.codes.shape, 255, device, torch.uint8, layout)
-    return QuantizedKV(codes, _inside(like.scales.shape, torch.nan, device, F32, layout), bits)
+    return QuantizedKV(codes, _inside(like.scales.shape, torch.nan, device, F32, layout), bits, rotated=rotated)
 
 
 def _inside(shape, fill, device, dtype, layout):
@@ -56,7 +56,7 @@ def memory(*caches):
 def twin(cache):
     """A copy of the cache with the same surroundings."""
     if isinstance(cache, QuantizedKV):
-        return QuantizedKV(twin(cache.codes), twin(cache.scales), cache.bits)
+        return QuantizedKV(twin(cache.codes), twin(cache.scales), cache.bits, rotated=cache.rotated)
     return memory(cache).view(cache.dtype).as_strided(cache.shape, cache.stride(), cache.storage_offset())
 
 

@@ -21,6 +21,7 @@ def heads_of(keys, values):
 
 
 INT8, INT4 = (QuantizedKV.empty((2, 5, 2, 32), bits) for bits in (8, 4))
+WIDE_INT8 = QuantizedKV.empty((2, 5, 2, 512))
 NEW = {"k": floats(2, 1, 2, 32), "v": floats(2, 1, 2, 32), "cache_seqlens": 0}
 ROTARY = NEW | {"rotary_cos": floats(5, 8), "rotary_sin": floats(5, 8)}
 RAGGED = {"cu_seqlens_q": ints(3), "cu_seqlens_k": ints(3), "max_seqlen_q": 3, "max_seqlen_k": 5}
@@ -54,10 +55,13 @@ BAD = {
         (ValueError, "3 heads must be a multiple of k's 2", {"q": floats(2, 3, 3, 32)}),
         *(
             (ValueError, "head size", heads_of(*sizes))
-            for sizes in ((0, 0), (20, 24), (257, 257), (264, 264), (64, 32), (576, 512))
+            for sizes in ((0, 0), (20, 24), (513, 513), (520, 520), (64, 32), (576, 512))
         ),
         (TypeError, "same bits", {"k": INT8}),
         (TypeError, "same bits", {"k": INT8, "v": INT4}),
+        (TypeError, "both be rotated", {"k": INT4, "v": QuantizedKV.empty(INT4.shape, 4, rotated=True)}),
+        (ValueError, "quantized k .* at most 256", heads_of(512, 512) | {"k": WIDE_INT8, "v": WIDE_INT8}),
+        (ValueError, "dropout_p .* above 256", heads_of(264, 264) | {"dropout_p": 0.1}),
         (ValueError, "dropout_p", {"k": INT8, "v": INT8, "dropout_p": 0.1}),
         *((ValueError, "dropout_p", {"dropout_p": rate}) for rate in (-0.1, 1, torch.nan)),
         (ValueError, "softmax_scale", {"softmax_scale": torch.inf}),

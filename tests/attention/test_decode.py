@@ -372,14 +372,29 @@ class TestMerge:
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_appends_round_awkward_values_as_from_float_does(device, bits):
+@pytest.mark.parametrize("rotated", [False, True])
+def test_appends_round_awkward_values_as_from_float_does(device, bits, rotated):
     features = 128 if bits == 4 else 64
     k = randn(1, 8, 1, features, device=device)
     k[0, 0], k[0, 1], k[0, 2], k[0, 3] = 0, 3, -3, k[0, 3] * 1e-30
     k[0, 4] = torch.arange(features, device=device) % 32 / 2 - 8  # ties
     k[0, 5, 0, ::2], k[0, 5, 0, 1::2] = 127, -127
     k[0, 6, 0], k[0, 6, 0, 0] = torch.arange(features, device=device) - 31.5, 127
-    caches = [QuantizedKV.empty(k.shape, bits, device) for _ in "kv"]
+    caches = [QuantizedKV.empty(k.shape, bits, device, rotated=rotated) for _ in "kv"]
     flash_attn_with_kvcache(k[:, 7:], *caches, k, -k, cache_seqlens=0, block_table=int32([[0]], device))
     for name, cache, new in zip(("k_cache", "v_cache"), caches, (k, -k), strict=True):
-        assert_same_memory(name, cache, QuantizedKV.from_float(new.cpu(), bits).to(device))
+        assert_same_memory(name, cache, QuantizedKV.from_float(new.cpu(), bits, rotated=rotated).to(device))
+
+
+def test_rotation_mends_an_int4_cache_with_outlier_key_channels(device):
+    """A channel that is large in every key sets its group's scale, and the group's other features round to zero."""
+    q, k, v = (randn(2, length, 2, 128, device=device) for length in (64, 256, 256))
+    k[..., 5::32] += 20
+    q[..., 5::32] = 0  # an offset that all keys share has no effect on the softmax, so only its harm is measured
+    exact = flash_attn_func(q, k, v).float()
+
+    def error(rotated):
+        caches = [QuantizedKV.empty(k.shape, 4, device, rotated=rotated) for _ in "kv"]
+        return (flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0) - exact).norm() / exact.norm()
+
+    assert error(rotated=True) < 0.5 * error(rotated=False)

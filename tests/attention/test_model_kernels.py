@@ -19,9 +19,11 @@ LAYERS = {  # heads, KV heads, key features, value features, options
     "gemma-2": (8, 4, 256, 256, {"softcap": True}),
     "deepseek": (16, 16, 192, 128, {}),
     "phi-2": (32, 32, 80, 80, {}),
+    "gemma-4": (16, 2, 512, 512, {}),
     "latent": (16, 1, 576, 512, {}),
     "qwen3 in a Decoder": (16, 8, 128, 128, {"paged_cache": True}),
     "int8 cache": (9, 3, 64, 64, {"paged_cache": True, "kv_bits": 8}),
+    "int4 cache, heads in pairs": (16, 8, 128, 128, {"paged_cache": True, "kv_bits": 4}),
     "int4 cache": (64, 4, 128, 128, {"paged_cache": True, "kv_bits": 4}),
 }
 

@@ -9,7 +9,7 @@ from dqgemm.attention.cuda.plan import OPEN, Workload, plan
 from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP, HopperTile, Mode
 from dqgemm.runtime import typical_device
 
-HEAD_SIZES = [*range(32, 257, 32), 288, 576]
+HEAD_SIZES = [*range(32, 257, 32), 288, 448, 512, 576]
 VARIANTS = list(variants.variants([torch.bfloat16], HEAD_SIZES, [16, 8, 4]))
 RUNNABLE = [v for v in VARIANTS if v.mode <= Mode.GENERAL or v.key_features <= WIDEST_FOR_ONE_WARP]
 ARCHS = ["sm_80", "sm_86", "sm_90a", "sm_120"]
@@ -23,10 +23,11 @@ def workloads(draw):
     packed = draw(st.sampled_from([0, queries + batch]))
     side = st.sampled_from([OPEN, 0, 100])
     fixed = variant.mode <= Mode.GENERAL and not packed and draw(st.booleans())
+    kv_heads = draw(st.integers(1, 8))
     return Workload(
         variant=variant,
         batch=batch,
-        heads=group * draw(st.integers(1, 8)),
+        heads=group * kv_heads,
         group=group,
         max_queries=queries,
         packed_queries=packed,
@@ -34,6 +35,7 @@ def workloads(draw):
         left=draw(side),
         right=draw(side),
         mappable=not variant.paged or draw(st.booleans()),
+        paired=kv_heads % 2 == 0 and draw(st.booleans()),
         ragged=draw(st.booleans()),
         most_splits=draw(st.sampled_from([0, 1, 5, 128])),
         fixed_splits=fixed,
@@ -48,7 +50,9 @@ def test_plans_can_run(workload, arch):
     tile = chosen.tile
     assert variants.attention_kernel(chosen.variant, tile) in LISTED[arch]
     assert tile.shared_bytes(chosen.variant) <= device.shared_per_block
-    assert workload.group % chosen.pack == 0 and chosen.pack <= tile.rows
+    kv_heads = getattr(tile, "kv_heads", 1)
+    assert kv_heads * workload.group % chosen.pack == 0 and chosen.pack <= tile.rows
+    assert kv_heads == 1 or (workload.paired and chosen.pack == kv_heads * workload.group)
     assert chosen.token_tiles * (tile.rows // chosen.pack) >= (workload.packed_queries or workload.max_queries)
     assert not isinstance(tile, HopperTile) or (arch == "sm_90a" and workload.mappable)
     assert chosen.most_splits <= (workload.most_splits or 128)

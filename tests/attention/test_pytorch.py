@@ -75,14 +75,14 @@ def test_meta_tensors_get_the_shapes_and_dtypes():
         assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
 
 
-@pytest.mark.parametrize(("bits", "compiler"), [(16, "aot_eager"), (8, "aot_eager"), (8, "inductor")])
+@pytest.mark.parametrize(("bits", "compiler"), [(16, "aot_eager"), (4, "aot_eager"), (8, "inductor")])
 def test_compiled_appends_reach_the_cache(device, bits, compiler):
     def two_steps(cache, q, k, v, lengths, later, tables):
         for cached in (lengths, later):
             out = flash_attn_with_kvcache(q, cache[0], cache[1], k, v, *tables, cached, causal=True)
         return out
 
-    cache = poisoned((2, 2, 40, KV_HEADS, FEATURES), device, bits=bits, layout="contiguous").clone()
+    cache = poisoned((2, 2, 40, KV_HEADS, FEATURES), device, bits=bits, layout="contiguous", rotated=bits == 4).clone()
     cache[:, :, :20] = randn(2, 2, 20, KV_HEADS, FEATURES, device=device)
     expected, lengths = twin(cache), int32([20, 3], device)
     inputs = *random_qkv(device, queries=2, keys=2), lengths, lengths + 2, rotary_tables(40, 32, device)
@@ -92,9 +92,9 @@ def test_compiled_appends_reach_the_cache(device, bits, compiler):
 
 def test_a_quantized_cache_can_be_made_and_returned_by_compiled_code():
     def prefill(q, k):
-        cache = QuantizedKV.empty(k.shape, 4)
+        cache = QuantizedKV.empty(k.shape, 4, rotated=True)
         cache[:, :100] = k[:, :100]
-        return flash_attn_func(q, cache, QuantizedKV.from_float(k, 4)), cache.view(-1, KV_HEADS, FEATURES)
+        return flash_attn_func(q, cache, QuantizedKV.from_float(k, 4, rotated=True)), cache.view(-1, KV_HEADS, FEATURES)
 
     q, k, _ = random_qkv("cpu")
     (out, cache), (expected, expected_cache) = compiled(prefill)(q, k), prefill(q, k)

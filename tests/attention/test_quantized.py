@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -30,6 +32,17 @@ def test_rounding_and_layout(device, bits):
     assert np.array_equal(kv.dequantize().cpu().numpy().ravel(), ((codes - 2 ** (bits - 1)) * scales[:, None]).ravel())
 
 
+def test_a_rotated_cache_holds_the_product_with_a_hadamard_matrix(bits):
+    signs = [[(-1) ** (row & column).bit_count() for column in range(32)] for row in range(32)]
+    matrix = torch.block_diag(*3 * [torch.tensor(signs) / 32**0.5])
+    x = torch.randint(-100, 100, (50, 96)).float()
+    kv = QuantizedKV.from_float(x, bits, rotated=True)
+    stored = QuantizedKV(kv.codes, kv.scales, bits).dequantize()
+    assert (stored - x @ matrix).abs().max() <= kv.scales.abs().max() * (1 if bits == 4 else 0.501)
+    torch.testing.assert_close(kv.dequantize(), stored @ matrix, rtol=0, atol=1e-3)
+    assert repr(kv).endswith("rotated=True)") and pickle.loads(pickle.dumps(kv)).rotated
+
+
 def test_empty_stands_for_zeros(bits):
     kv = QuantizedKV.empty((3, 5, 2, 64), bits)
     assert (kv.shape, kv.ndim, len(kv), kv.device) == ((3, 5, 2, 64), 4, 3, torch.device("cpu"))
@@ -39,8 +52,9 @@ def test_empty_stands_for_zeros(bits):
     assert kv.to("meta").scales.is_meta
 
 
-def test_indices_and_views_act_as_on_a_tensor(bits):
-    kv = QuantizedKV.from_float(torch.randn(4, 6, 2, 64), bits)
+@pytest.mark.parametrize("rotated", [False, True])
+def test_indices_and_views_act_as_on_a_tensor(bits, rotated):
+    kv = QuantizedKV.from_float(torch.randn(4, 6, 2, 64), bits, rotated=rotated)
     for view in (
         lambda x: x[1],
         lambda x: x[1:, ::2, None],
@@ -89,6 +103,8 @@ def test_bad_arguments(bits):
         (ValueError, "scales are on", lambda: QuantizedKV(kv.codes, kv.scales.to("meta"), bits)),
         (TypeError, "dequantize", lambda: kv.to(torch.float16)),
         (ValueError, "bits or features", lambda: kv.__setitem__(0, QuantizedKV.empty((64,), 12 - bits))),
+        (ValueError, "only one is rotated", lambda: kv.__setitem__(0, QuantizedKV.empty((64,), bits, rotated=True))),
+        (TypeError, "rotated", lambda: QuantizedKV.empty((4, 64), bits, rotated="yes")),
         (TypeError, "tensor", lambda: kv.__setitem__(0, 1.0)),
     ):
         with pytest.raises(error, match=message):

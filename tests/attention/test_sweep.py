@@ -32,6 +32,12 @@ PREFILL = [
     Variant(F16, 128, paged=True, bits=8),
     Variant(BF16, 128, paged=True, bits=4),
     Variant(F16, 96, "general", bits=4),
+    Variant(BF16, 128, paged=True, bits=4, rotated=True),
+    Variant(F16, 96, "general", bits=4, rotated=True),
+    Variant(F16, 128, paged=True, bits=8, rotated=True),
+    Variant(BF16, 512),
+    Variant(F16, 512, "general", paged=True),
+    Variant(BF16, 320, paged=True),
 ]
 
 # Many queries go to the prefill kernels, so these repeat PREFILL's variants where they can.
@@ -40,6 +46,7 @@ DECODE = [
     Variant(BF16, 256, paged=True, bits=8),
     Variant(F16, 32, paged=True, bits=4),
     Variant(BF16, 192, paged=True, bits=4),
+    Variant(BF16, 256, paged=True, bits=4, rotated=True),
     Variant(BF16, 192, paged=True, bits=8, value_features=128),
     Variant(BF16, 576, paged=True, value_features=512),
     Variant(F16, 576, "general", value_features=512),
@@ -53,6 +60,7 @@ CPU = [
     Variant(F32, 32, "general", paged=True),
     Variant(BF16, 64, paged=True, bits=4),
     Variant(F16, 32, "general", bits=8),
+    Variant(F16, 64, bits=4, rotated=True),
 ]
 
 
@@ -70,6 +78,11 @@ def test_decode_on_cpu(variant):
 
 def test_latent_decode_on_cpu():
     sweep(Decode, Variant(BF16, 288, paged=True, value_features=256), "cpu", count=4, longest=100)
+
+
+@pytest.mark.parametrize("kind", [Prefill, Decode])
+def test_the_widest_head_on_cpu(kind):
+    sweep(kind, Variant(BF16, 512, paged=True), "cpu", count=2, longest=100)
 
 
 @pytest.mark.parametrize("variant", PREFILL, ids=str)
@@ -100,3 +113,19 @@ class Step(Decode):
 @pytest.mark.parametrize(("group", "longest"), [(4, 1100), (16, 4000)])
 def test_steps(variant, group, longest, family):
     sweep(partial(Step, group=group), variant, "cuda", count=6, longest=longest)
+
+
+class Paired(Decode):
+    """Few rows of queries over adjacent int4 heads, so that a tile takes two KV heads."""
+
+    def choose(self, name, *values):
+        narrowed = {"kv_heads": (2, 4, 6), "layout": ("contiguous",), "group": (1, 2, 3, 4), "queries": (1, 1, 1, 2, 4)}
+        return super().choose(name, *narrowed.get(name, values))
+
+
+@pytest.mark.parametrize(
+    "variant", [Variant(BF16, 128, paged=True, bits=4, rotated=True), Variant(F16, 128, "general", bits=4)], ids=str
+)
+def test_pairs_of_kv_heads(variant, family, monkeypatch):
+    monkeypatch.setattr("dqgemm.attention.cuda.plan.UNPAIRED_PER_SM", 0)
+    sweep(Paired, variant, "cuda", count=40, longest=2500)

@@ -15,7 +15,6 @@ from tests.integrations.test_attention import GROUPED, SIZES, assert_matches, ba
 SMALL = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 64}
 VISION = SMALL | {"image_size": 8, "patch_size": 2}
 REFUSED = {
-    "gemma4_text": ("a head size of 512", {"num_hidden_layers": 6}),
     "minicpm3": ("keys of 96 features with values of 64", {"num_hidden_layers": 1}),
     "deepseek_v4": ("compressed keys", {"num_hidden_layers": 1}),
     "deepseek_v32": ("sparse attention", {"num_hidden_layers": 1}),
@@ -59,25 +58,25 @@ def test_refused_when_built(kind, reason):
 
 
 def test_from_pretrained_refuses(tmp_path):
-    build("llama", "eager", **SIZES, head_dim=264).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"a head size of 264.*LlamaAttention.*sdpa"):
+    build("llama", "eager", **SIZES, head_dim=520).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"a head size of 520.*LlamaAttention.*sdpa"):
         AutoModel.from_pretrained(tmp_path, attn_implementation="dqgemm")
 
 
 def test_a_refusal_leaves_every_part_as_it_was():
-    model = build("llava", "eager", text_config=SIZES | {"head_dim": 264}, vision_config=VISION | {"hidden_size": 528})
+    model = build("llava", "eager", text_config=SIZES | {"head_dim": 520}, vision_config=VISION | {"hidden_size": 1040})
     model.set_attn_implementation({"vision_config": "dqgemm"})
-    with pytest.raises(ValueError, match="a head size of 264"):
+    with pytest.raises(ValueError, match="a head size of 520"):
         model.set_attn_implementation("dqgemm")
     configs = model.config, model.config.text_config, model.config.vision_config
     assert [config._attn_implementation for config in configs] == ["eager", "eager", "dqgemm"]
 
 
 def test_a_tower_that_cannot_run_raises_only_when_it_is_used():
-    parts = {"text_config": SIZES, "vision_config": VISION | {"hidden_size": 528}}
+    parts = {"text_config": SIZES, "vision_config": VISION | {"hidden_size": 1040}}
     model, (ids, _) = build("llava", "dqgemm", **parts), batch("none", "cpu")
     assert_matches(model(ids)[0], with_attention(model, "eager"), lambda twin: twin(ids)[0])
-    with pytest.raises(ValueError, match=r"a head size of 264.*sdpa"):
+    with pytest.raises(ValueError, match=r"a head size of 520.*sdpa"):
         model.vision_tower(torch.randn(1, 3, 8, 8))
 
 
@@ -89,7 +88,7 @@ GROUPS = {"depths": [1], "num_group_tokens": [2], "num_output_groups": [2]}
     [
         ("flava", {"text_config": SIZES, "image_config": VISION, "multimodal_config": SMALL}),
         ("groupvit", {"text_config": SIZES, "vision_config": VISION | GROUPS}),  # its parts are plain modules
-        ("llava", {"text_config": SIZES | {"head_dim": 264}, "vision_config": VISION}),
+        ("llava", {"text_config": SIZES | {"head_dim": 520}, "vision_config": VISION}),
     ],
 )
 def test_a_model_with_a_part_that_runs_is_warned_of_and_its_other_parts_raise(kind, settings):
@@ -122,7 +121,7 @@ def test_a_model_that_ignores_the_name_is_not_refused():
         ("llama", {"head_dim": 20}),
         ("llama4_text", GROUPED | {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}),
         ("markuplm", {}),  # makes its own mask of numbers
-        ("gemma4_text", GROUPED | {"global_head_dim": 32, "vocab_size_per_layer_input": 64, "sliding_window": 5}),
+        ("gemma4_text", GROUPED | {"global_head_dim": 512, "vocab_size_per_layer_input": 64, "sliding_window": 5}),
     ],
 )
 def test_text_models_match_eager_attention(kind, settings, device):

@@ -4,8 +4,8 @@
 // kernel of every GPU: a KV head's query heads share one 16-row tile, and the keys are split over blocks too.
 #pragma once
 
-#include "attention/cluster_merge.cuh"
 #include "attention/multistage_loaders.cuh"
+#include "attention/multistage_queries.cuh"
 #include "attention/spare_rows.cuh"
 #include "attention/splits.cuh"
 #include "attention/warp_attention.cuh"
@@ -13,26 +13,13 @@
 
 namespace dq {
 
-// A new key is appended by the one block that will read it. The first or last split appends those that no block reads.
-template <class Tile>
-__device__ void append_own_rows(const Attention& p, const AttentionWork& work, const Split& split) {
-  for (int row = threadIdx.x / 32; row < 2 * p.appended; row += Tile::kWarps) {
-    const int64_t key =
-        int64_t(work.request.cached) + row / 2 - work.request.first_key - work.first_block * Tile::kKeys;
-    if ((key >= 0 || split.index == 0) && (key < work.blocks * Tile::kKeys || split.index + 1 >= split.count))
-      append_row<typename Tile::T, Tile::kBits, Tile::kKeyFeatures>(p, work.request, row / 2, work.kv_head,
-                                                                    row % 2 == 0);
-  }
-  __syncthreads();
-}
-
 // Finds the block's work and split, which are in shared memory, and waits for the previous kernel.
 //
 // The first blocks start while that kernel still runs, and guess their work from lengths and tables that it may yet
 // change. The guess aims a prefetch. If it proves right it is kept, which saves divisions as slow as a load from
 // memory.
 template <class Tile>
-__device__ void assign_block(const Attention& p, AttentionWork& work, Split& split) {
+__device__ void assign_block(const Attention& p, AttentionWork& work, Split& split, RowIntake<Tile>& intake) {
   const bool guesses = Tile::kSplits && blockIdx.x < p.prefetch_blocks;
 #pragma unroll 1
   for (bool guess = guesses;; guess = false) {
@@ -48,8 +35,9 @@ __device__ void assign_block(const Attention& p, AttentionWork& work, Split& spl
       if (threadIdx.x == 0) work = found, split = own;
     }
     __syncthreads();
+    if (intake.is_needed(p)) intake.plan(p, work, split, threadIdx.x);
     if (!guess) break;
-    if (work.tokens > 0) prefetch_keys<Tile>(p, work);
+    if (work.tokens > 0) prefetch_angles(p, work), prefetch_keys<Tile>(p, work);
   }
 }
 
@@ -59,21 +47,17 @@ __device__ inline void record_parts(const Attention& p, const AttentionWork& wor
     p.parts[split.request] = {split.slot, split.count};
 }
 
-// Loads the queries, appends the new keys, and starts the copies for all stages but one, by load(block, slot).
-template <class Tile, class Load>
-__device__ void fill_pipeline(const Attention& p, const AttentionWork& work, const Split& split, char* shared,
-                              Load load) {
-  const bool rotates = Tile::kWholeStep && p.cos;
-  if (work.blocks > 0 && !rotates) load_queries<Tile>(p, work, shared);
-  if constexpr (Tile::kWholeStep) {
-    if (p.new_k) append_own_rows<Tile>(p, work, split);
-  }
-#pragma unroll 1
-  for (int i = 0; i < Tile::kStages - 1; ++i) load(i, i);
-  if constexpr (Tile::kWholeStep) {
-    // Rotating waits for its loads, so it comes after the copies have been started.
-    if (work.blocks > 0 && rotates) load_rotated_queries<Tile>(p, work, shared);
-  }
+template <class Tile>
+__device__ char* stage_at(char* shared, int slot) {
+  return shared + Tile::Queries::kBytes + slot * Tile::kStageBytes;
+}
+
+// Starts the copies for the next block of keys. An empty group is committed too, so that the count in flight is
+// constant.
+template <class Tile>
+__device__ void start_stage(KeyLoader<Tile>& loader, char* shared, int slot, bool has_block) {
+  if (has_block) loader.load_next(stage_at<Tile>(shared, slot));
+  cute::cp_async_fence();
 }
 
 // Waits until the oldest stage in flight has arrived, and the stage before it may be overwritten.
@@ -86,40 +70,39 @@ __device__ void await_stage(bool first) {
   else __syncthreads();
 }
 
-// The main loop.
+// The main loop. All stages but one have been started.
 template <class Tile>
-__device__ void attend_to_all_blocks(const Attention& p, const AttentionWork& work, const Split& split, char* shared,
+__device__ void attend_to_all_blocks(const AttentionWork& work, char* shared, KeyLoader<Tile>& loader,
                                      WarpAttention<Tile>& warp) {
-  KeyLoader<Tile> loader(p, work);
-  const auto stage = [&](int slot) { return shared + Tile::Queries::kBytes + slot * Tile::kStageBytes; };
-  const auto load = [&](int i, int slot) {
-    if (i < work.blocks) loader.load_next(stage(slot));
-    cute::cp_async_fence();  // also commits an empty group, so that the count of groups in flight is constant
-  };
-  fill_pipeline<Tile>(p, work, split, shared, load);
   loader.await_lookup();
 #pragma unroll 1
   for (int i = 0, slot = 0, previous = Tile::kStages - 1; i < work.blocks; ++i) {
     await_stage<Tile>(i == 0);
-    warp.attend(stage(slot), work.first_block + i, [&] { load(i + Tile::kStages - 1, previous); });
+    warp.attend(stage_at<Tile>(shared, slot), work.first_block + i,
+                [&] { start_stage(loader, shared, previous, i + Tile::kStages - 1 < work.blocks); });
     previous = slot;
     slot = slot + 1 == Tile::kStages ? 0 : slot + 1;
   }
 }
 
-// Stores the block's rows in the output, or as a part that its cluster or the merge kernel joins with the others.
+// Stores the block's rows in the output, or as a part for the merge kernel.
 template <class Tile>
 __device__ void store_result(const Attention& p, const AttentionWork& work, const Split& split, char* shared,
                              WarpAttention<Tile>& warp) {
-  const bool holds_result = warp.join_warps(), clustered = Tile::kWholeStep && p.clustered;
-  auto& own_part = *reinterpret_cast<ClusterPart<Tile>*>(shared);
-  if (holds_result && (clustered || (Tile::kSplits && p.partial_out && (split.count > 1 || p.keep_parts)))) {
-    const Destination<float> slot = {p.partial_out, p.partial_lse, {split.slot, p.max_queries, 0}, split.index == 0};
-    warp.store(clustered ? own_part.destination(p, work, split) : slot);
-  } else if (holds_result) {
-    warp.store(final_destination<typename Tile::T>(p, work));
+  const auto to_destination = [&](auto store) {
+    if (Tile::kSplits && p.partial_out && (split.count > 1 || p.keep_parts))
+      store(Destination<float>{p.partial_out, p.partial_lse, {split.slot, p.max_queries, 0}, split.index == 0});
+    else store(final_destination<typename Tile::T>(p, work));
+  };
+  if constexpr (Tile::kWholeStep) {
+    auto* const parts = reinterpret_cast<WarpPart<Tile>*>(shared);
+    static_assert(Tile::kWarps * sizeof(*parts) <= Tile::kExchangeAt);
+    __syncthreads();
+    warp.deposit(parts[threadIdx.x / 32]);
+    to_destination([&](const auto& to) { merge_warps(p, work, split, parts, to); });
+  } else {
+    to_destination([&](const auto& to) { warp.store(to); });
   }
-  if (clustered) own_part.merge(p, work, split);
 }
 
 template <class Tile, int PlannedBytes>
@@ -137,11 +120,18 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   auto& [work, split] = *reinterpret_cast<Assignment*>(shared + Tile::kSharedBytes - Tile::kAssignmentBytes);
   constexpr bool kHasOutput = Tile::kMode != Mode::kProbabilities;
 
-  assign_block<Tile>(p, work, split);
+  RowIntake<Tile> intake = {};
+  if (intake.is_needed(p)) intake.clear(shared);
+  assign_block(p, work, split, intake);
   if (work.tokens > 0) {
+    KeyLoader<Tile> loader(p, work);
+    if (intake.is_needed(p)) intake.take(p, work, split, shared);
+    else if (work.blocks > 0) copy_queries<Tile>(p, work, shared);
+#pragma unroll 1
+    for (int i = 0; i < Tile::kStages - 1; ++i) start_stage(loader, shared, i, i < work.blocks);
     if constexpr (Tile::kSplits) record_parts(p, work, split);
     WarpAttention<Tile> warp(p, work, shared);
-    attend_to_all_blocks(p, work, split, shared, warp);
+    attend_to_all_blocks(work, shared, loader, warp);
     if constexpr (kHasOutput) store_result(p, work, split, shared, warp);
   }
   if constexpr (kHasOutput) clear_spare_rows(p, threadIdx.x / 32, Tile::kWarps);

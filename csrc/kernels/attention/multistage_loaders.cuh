@@ -1,77 +1,27 @@
-// Brings queries, keys and values to shared memory with cp.async. Rows and features past a request's end become zeros.
+// Brings keys and values to shared memory with cp.async. Rows and features past a request's end become zeros.
 #pragma once
 
 #include <cute/numeric/math.hpp>
 
 #include "attention/multistage_tile.cuh"
-#include "attention/new_rows.cuh"
 #include "common/chain.cuh"
 #include "common/sm80.cuh"
 
 namespace dq {
 
-// Unpacked keys come with their features shuffled within each 16 bytes of codes (see store_row), so the queries are
-// shuffled to match.
-template <class Tile>
-__device__ void load_queries(const Attention& p, const AttentionWork& work, char* tile) {
-  constexpr int kSpread = Tile::kSpread, kRuns = Tile::kKeyFeatures / (8 * kSpread);
-  for (int i = threadIdx.x; i < Tile::kRows * kRuns; i += Tile::kThreads) {
-    const int index = i / kRuns, vector = i % kRuns * kSpread;
-    const Row row = work.row(p, index);
-    const char* from =
-        p.q + p.q_strides.of(work.request.q_outer, work.request.first_query + row.token, row.head) + vector * 16;
-    const bool real = row.real && vector * 8 < p.k_features;
-    if constexpr (kSpread == 1) {
-      copy_or_zero(tile + Tile::Queries::offset(index, vector), from, real);
-    } else {
-      struct alignas(16) Run {
-        uint16_t features[8 * kSpread];
-      };
-      const Run run = real ? *reinterpret_cast<const Run*>(from) : Run{};
-#pragma unroll
-      for (int j = 0; j < kSpread; ++j) {
-        uint16_t shuffled[8];
-#pragma unroll
-        for (int k = 0; k < 8; ++k) shuffled[k] = run.features[k * kSpread + j];
-        *reinterpret_cast<uint4*>(tile + Tile::Queries::offset(index, vector + j)) = bit_cast<uint4>(shuffled);
-      }
-    }
-  }
-}
-
-// As load_queries, but applies the rotary embedding on the way.
-template <class Tile>
-__device__ void load_rotated_queries(const Attention& p, const AttentionWork& work, char* tile) {
-  using T = typename Tile::T;
-  constexpr int kSpread = Tile::kSpread;
-#pragma unroll 1
-  for (int index = threadIdx.x / 32; index < Tile::kRows; index += Tile::kWarps) {
-    if (index >= work.tokens * p.pack) {
-      if (threadIdx.x % 32 < Tile::kKeyFeatures / 8)
-        *reinterpret_cast<uint4*>(tile + Tile::Queries::offset(index, threadIdx.x % 32)) = {};
-      continue;
-    }
-    const Row row = work.row(p, index);
-    const WarpRow<T, Tile::kKeyFeatures> query(rotated_query<T>(p, work.request, row.token, row.head), p.k_features);
-    query.for_each(Tile::kKeyFeatures, [&](unsigned feature, T value) {
-      const int vector = feature / (8 * kSpread) * kSpread + feature % kSpread;
-      reinterpret_cast<T*>(tile + Tile::Queries::offset(index, vector))[feature / kSpread % 8] = value;
-    });
-  }
-}
-
 // Brings the work's first keys and values to L2. A warp issues its lanes' prefetches one after another, so the keys
 // are dealt out over all warps.
 template <class Tile>
 __device__ void prefetch_keys(const Attention& p, const AttentionWork& work) {
+  constexpr int kBits = Tile::kKvHeads * Tile::kBits;
   const int count = min(work.blocks * Tile::kKeys, p.prefetch_keys);
 #pragma unroll 1
   for (int i = threadIdx.x % 32 * Tile::kWarps + threadIdx.x / 32; i < count; i += Tile::kThreads) {
     const Place place = work.request.place_of_key(p, work.first_block * Tile::kKeys + i);
     if (!place.present(p)) continue;
-    prefetch_to_l2(p.k + p.k_strides.of(place.outer, place.inner, work.kv_head), p.k_features * Tile::kBits / 8);
+    prefetch_to_l2(p.k + p.k_strides.of(place.outer, place.inner, work.kv_head), p.k_features * kBits / 8);
     if constexpr (!Tile::kValuesInKeys)
-      prefetch_to_l2(p.v + p.v_strides.of(place.outer, place.inner, work.kv_head), p.v_features * Tile::kBits / 8);
+      prefetch_to_l2(p.v + p.v_strides.of(place.outer, place.inner, work.kv_head), p.v_features * kBits / 8);
   }
 }
 
@@ -148,38 +98,42 @@ class KeyLoader {
   }
 
   __device__ void copy_rows(char* stage, int pass, const char* k, const char* v, bool present) const {
-    const int row = first_row() + pass + lane_row();
-    copy_row<typename Tile::Keys, Tile::kKeyFeatures>(stage, row, k, p_.k_features, present);
+    copy_row<typename Tile::Keys, Tile::kKeyFeatures>(stage, pass, k, p_.k_features, present);
     if constexpr (!Tile::kValuesInKeys)
-      copy_row<typename Tile::Values, Tile::kValueFeatures>(stage + Tile::kValuesAt, row, v, p_.v_features, present);
+      copy_row<typename Tile::Values, Tile::kValueFeatures>(stage + Tile::kValuesAt, pass, v, p_.v_features, present);
   }
 
   template <class Layout, int Features>
-  static __device__ void copy_row(char* tile, int row, const char* from, int features, bool present) {
+  static __device__ void copy_row(char* tile, int pass, const char* from, int features, bool present) {
     constexpr int kPerVector = 8 * Tile::kSpread, kVectors = Features / kPerVector;
+    const unsigned lane = threadIdx.x % kRowLanes;
+    from += lane * 16;
 #pragma unroll
     for (int first = 0; first < kVectors; first += kRowLanes) {
-      const int vector = first + threadIdx.x % kRowLanes;
+      const int vector = first + lane;
       if (kVectors % kRowLanes && vector >= kVectors) break;
       // Only the last 64 features can be padding.
       const bool real = Tile::kQuantized || (first + kRowLanes) * 8 <= Features - 64 || vector * kPerVector < features;
+      char* const to = tile + Layout::offset(first_row() + pass % 8 + lane_row(), vector);
       // A decode step does not come back to a row, so the row is marked to leave L2 first. A row that shares a cache
       // line with another head's is not marked, because that head's block may need the line later.
-      constexpr bool kOnce = Tile::kSplits && kVectors * 16 % kRowBytes == 0;
-      (kOnce ? stream_or_zero : copy_or_zero<>)(tile + Layout::offset(row, vector), from + vector * 16,
+      constexpr bool kOnce = Tile::kStreams && kVectors * 16 % kRowBytes == 0;
+      (kOnce ? stream_or_zero : copy_or_zero<>)(to + Layout::rows_down(pass / 8 * 8), from + first * 16,
                                                 present && real);
     }
   }
 
   // Copies the scales of the key that this lane looked up. An instruction costs a cycle for each cache line that it
-  // touches, so the copies are as wide, and as few, as possible.
+  // touches, so the copies are as wide, and as few, as possible: lanes that looked up the same key share them out.
   template <int Features>
   static __device__ void copy_scales(char* scales, const char* from, bool present) {
     constexpr int kBytes = Tile::scale_groups(Features) * sizeof(float), kWidth = cute::gcd(kBytes, 16);
-    if (threadIdx.x % 32 >= kWarpRows) return;
+    char* const to = scales + (first_row() + threadIdx.x % kWarpRows) * kBytes;
 #pragma unroll
-    for (int at = 0; at < kBytes; at += kWidth)
-      copy_or_zero<kWidth>(scales + (first_row() + threadIdx.x % 32) * kBytes + at, from + at, present);
+    for (int first = 0; first < kBytes; first += 32 / kWarpRows * kWidth) {
+      const int at = first + threadIdx.x % 32 / kWarpRows * kWidth;
+      if (at < kBytes) copy_or_zero<kWidth>(to + at, from + at, present);
+    }
   }
 
   const Attention& p_;

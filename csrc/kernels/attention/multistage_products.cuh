@@ -115,11 +115,8 @@ struct WarpProducts {
 #pragma unroll
         for (int i = 0; i < 4 * kStrips; ++i) {
           if (vector % (kVectors / kGroups)) break;
-          const float2 scales =
-              scales_of<kGroups>(stage + Tile::kValueScalesAt, vector * kGroups / kVectors, 2 * j + i % 4 / 2);
           const float* pair = probabilities[i / 4] + 8 * j + i % 4 * 2;
-          const Pair<T> scaled = narrow<T>(pair[0] * kValueGain * scales.x, pair[1] * kValueGain * scales.y);
-          operands[i / 4][i % 4] = Tile::kHalf && i % 2 ? 0 : bit_cast<uint32_t>(scaled);
+          operands[i / 4][i % 4] = times_value_scales(pair, stage, vector * kGroups / kVectors, 2 * j + i % 4 / 2);
         }
 #pragma unroll
         for (int i = 0; i < kSpread; ++i) {
@@ -132,27 +129,34 @@ struct WarpProducts {
     }
   }
 
- private:
+  static __device__ void correct(Outputs& outputs, const float (&corrections)[kStrips][2]) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) rescale<Tile::kRescalesLazily>(outputs[i], corrections[i]);
+  }
+
+ protected:
   static __device__ int lane() { return threadIdx.x % 32; }
   static __device__ int first_key() { return Tile::warp_k() * Tile::kWarpKeys; }
 
   static __device__ void load_queries(const char* queries, int step, uint32_t (&q)[kStrips][4]) {
-    const char* corner = queries + Tile::Queries::offset(lane() % 16, 2 * step + lane() / 16);
+    const int row = 16 * Tile::warp_q() * kStrips + lane() % 16;
+    const char* corner = queries + lane_offset<Tile, typename Tile::Queries>(row, 2 * step, lane() / 16);
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i)
-      load_matrices<4>(corner + Tile::Queries::rows_down(16 * (Tile::warp_q() * kStrips + i)), q[i]);
+    for (int i = 0; i < kStrips; ++i) load_matrices<4>(corner + Tile::Queries::rows_down(16 * i), q[i]);
   }
 
   // Loads two vectors of 8 keys, then the same two of the next 8.
   static __device__ void load_keys(const char* stage, int step, int vector, uint32_t (&k)[4]) {
-    const char* corner = stage + Tile::Keys::offset(lane() / 16 * 8 + lane() % 8, vector + lane() / 8 % 2);
-    load_matrices<4>(corner + Tile::Keys::rows_down(first_key() + 16 * step), k);
+    const int row = first_key() + lane() / 16 * 8 + lane() % 8;
+    const char* corner = stage + lane_offset<Tile, typename Tile::Keys>(row, vector, lane() / 8 % 2);
+    load_matrices<4>(corner + Tile::Keys::rows_down(16 * step), k);
   }
 
   // Loads one vector of 16 keys, transposed, then the next vector.
   static __device__ void load_values(const char* stage, int step, int vector, uint32_t (&v)[4]) {
-    const char* corner = stage + Tile::kValuesAt + Tile::Values::offset(lane() % 16, vector + lane() / 16);
-    load_transposed(corner + Tile::Values::rows_down(first_key() + 16 * step), v);
+    const char* corner =
+        stage + lane_offset<Tile, typename Tile::Values>(first_key() + lane() % 16, vector, lane() / 16);
+    load_transposed(corner + Tile::kValuesAt + Tile::Values::rows_down(16 * step), v);
   }
 
   // The scales of the lane's two keys, in the warp's `block`th run of 8 keys.
@@ -161,8 +165,15 @@ struct WarpProducts {
     struct alignas(Groups % 2 ? 8 : 16) TwoKeys {
       float first[Groups], second[Groups];
     };
-    const TwoKeys& keys = reinterpret_cast<const TwoKeys*>(scales)[(first_key() + 8 * block) / 2 + lane() % 4];
+    const char* own = scales + opaque((first_key() / 2 + lane() % 4) * sizeof(TwoKeys));
+    const TwoKeys& keys = reinterpret_cast<const TwoKeys*>(own)[4 * block];
     return {keys.first[group], keys.second[group]};
+  }
+
+  // Two probabilities of a row, each times its value's scale, as an operand.
+  static __device__ uint32_t times_value_scales(const float* pair, const char* stage, int group, int block) {
+    const float2 scales = scales_of<Tile::scale_groups(kValueFeatures)>(stage + Tile::kValueScalesAt, group, block);
+    return bit_cast<uint32_t>(narrow<T>(pair[0] * kValueGain * scales.x, pair[1] * kValueGain * scales.y));
   }
 
   static __device__ uint32_t unpack(uint32_t word, int pair) {

@@ -20,6 +20,13 @@ struct Strides {
   }
 };
 
+// Divides numbers below 2^31 by a multiplication, which takes a tenth of a division's instructions.
+struct Divisor {
+  unsigned multiplier, shift;
+
+  __device__ unsigned divide(unsigned number) const { return uint64_t(number) * multiplier >> shift; }
+};
+
 // The slots that hold the partial results of a request whose keys were split.
 struct alignas(8) Parts {
   int first, count;
@@ -43,6 +50,7 @@ struct Attention {
 
   Strides q_strides, k_strides, v_strides, k_scale_strides, v_scale_strides, new_k_strides, new_v_strides;
   int64_t table_stride, slope_stride;
+  Divisor by_inner, by_pack;
   int batch, heads, group, k_features, v_features;  // `group` query heads share a KV head
   int q_inner, outer, inner;  // q is [requests or 1, q_inner, ...], and the store [outer, inner, ...]
   int capacity;               // positions that the table, or else the store, can hold
@@ -51,6 +59,7 @@ struct Attention {
   float scale, softcap, dropout;
   int probability_rows, probability_columns;
   int rotary_positions, rotary_pairs, interleaved, queries_advance;
+  int rotated;  // the codes are those of keys and values times a Hadamard matrix
 
   int pack, tile_tokens;  // a tile's rows are `pack` heads of each of `tile_tokens` queries
   int token_tiles;        // tiles along the queries: of one request, or with packed_tiles of all
@@ -126,8 +135,9 @@ struct Request {
     // Keys before the first query's window are not even loaded: their pages may have been freed, and hold NaN. Paged
     // keys are skipped in whole runs of kPageRows. Dropout numbers the keys from the request's first, so it skips none.
     const int unseen = p.probabilities || p.seed ? 0 : max(keys - queries, p.left) - p.left;
-    const int skipped =
-        p.table && p.inner % kPageRows == 0 ? max((first + unseen) / kPageRows * kPageRows - first, 0) : unseen;
+    const int skipped = p.table && unsigned(p.inner) % kPageRows == 0
+                            ? max((first + unseen) / kPageRows * kPageRows - first, 0)
+                            : unseen;
     first_key += skipped;
     keys -= skipped;
   }
@@ -137,7 +147,8 @@ struct Request {
   // `position` counts from the start of the slot or table, and is below the capacity.
   __device__ Place place_at(const Attention& p, unsigned position) const {
     if (!p.table) return {outer, int(position)};
-    return {p.table[index * p.table_stride + position / p.inner], int(position % p.inner)};
+    const unsigned page = p.by_inner.divide(position);
+    return {p.table[index * p.table_stride + page], int(position - page * p.inner)};
   }
 
   __device__ Place place_of_key(const Attention& p, int key) const {

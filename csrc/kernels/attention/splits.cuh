@@ -74,7 +74,9 @@ __device__ AttentionWork find_work(const Attention& p, unsigned block, int block
 
 // Whether find_work would find `work` again. The answer is no wherever the work depends on other requests too.
 __device__ inline bool is_unchanged(const Attention& p, const AttentionWork& work) {
-  return !(p.split_target || p.split_counts || p.packed_tiles) && Request(p, work.request.index) == work.request;
+  if (p.split_target || p.split_counts || p.packed_tiles) return false;
+  if (p.q_offsets || p.k_offsets || p.slots || p.left_pad) return Request(p, work.request.index) == work.request;
+  return !p.lengths || p.lengths[work.request.index] == work.request.cached;
 }
 
 }  // namespace dq

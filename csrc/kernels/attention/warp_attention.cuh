@@ -1,17 +1,17 @@
 // One warp's part of the multistage kernel: its scores, online softmax and outputs, a block of keys at a time.
 #pragma once
 
-#include "attention/multistage_products.cuh"
 #include "attention/output.cuh"
+#include "attention/transposed_products.cuh"
+#include "attention/warp_merge.cuh"
 
 namespace dq {
 
 template <class Tile>
 class WarpAttention {
   using T = typename Tile::T;
-  using Products = WarpProducts<Tile>;
+  using Products = cute::conditional_t<Tile::kHalf, TransposedProducts<Tile>, WarpProducts<Tile>>;
   using Scores = typename Products::Scores;
-  static constexpr int kOutputs = Products::kValueFeatures / 2;
 
  public:
   __device__ WarpAttention(const Attention& p, const AttentionWork& work, char* shared)
@@ -39,44 +39,25 @@ class WarpAttention {
     }
   }
 
-  // Joins the warps that took different keys, through the stages' memory. Returns whether this one holds the result.
-  __device__ bool join_warps() {
-    if constexpr (Tile::kWarpsK == 1) return true;
-    struct Handover {
-      float4 softmax[32], outputs[kOutputs / 4][32];
-    };
-    static_assert(Tile::kWarpsK == 1 || sizeof(Handover) * (Tile::kWarps - Tile::kWarpsQ) <= Tile::kExchangeAt);
-    Handover* others = reinterpret_cast<Handover*>(shared_) + Tile::warp_q() * (Tile::kWarpsK - 1);
-    const int lane = threadIdx.x % 32;
-    float (&outputs)[kOutputs] = outputs_[0];
-    __syncthreads();
-    if (Tile::warp_k() > 0) {
-      Handover& own = others[Tile::warp_k() - 1];
-      own.softmax[lane] = bit_cast<float4>(softmax_[0]);
+  // Hands the warp's part over to be merged with those of the warps that took other keys.
+  __device__ void deposit(WarpPart<Tile>& part) const {
 #pragma unroll
-      for (int i = 0; i < kOutputs; i += 4)
-        own.outputs[i / 4][lane] = {outputs[i], outputs[i + 1], outputs[i + 2], outputs[i + 3]};
+    for (int i = 0; i < WarpPart<Tile>::kRows / 8; ++i) {
+      if (i > 0 && work_.tokens * p_.pack <= 8) break;
+      auto& row = part.rows[row_of_lane(0, i)];
+      float sum = softmax_[0].sums[i] + __shfl_xor_sync(~0u, softmax_[0].sums[i], 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+      if (threadIdx.x % 4 == 0) row.own = {softmax_[0].maxima[i], sum};
+      if constexpr (Tile::kHalf) Products::store(outputs_, part.rows);
+      else store_row<Tile::kSpread>(row.outputs, true, Tile::kValueFeatures, outputs_[0], i, 1 / Products::kValueGain);
     }
-    __syncthreads();
-    if (Tile::warp_k() > 0) return false;
-#pragma unroll 1
-    for (int warp = 0; warp < Tile::kWarpsK - 1; ++warp) {
-      float own[2], other[2];
-      softmax_[0].absorb(bit_cast<Softmax>(others[warp].softmax[lane]), own, other);
-#pragma unroll
-      for (int i = 0; i < kOutputs; i += 4) {
-        const float4 four = others[warp].outputs[i / 4][lane];
-        const float values[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-        for (int j = 0; j < 4; ++j) outputs[i + j] = fmaf(values[j], other[row_of(j)], outputs[i + j] * own[row_of(j)]);
-      }
-    }
-    __syncwarp();  // the caller may reuse this shared memory
-    return true;
   }
 
   template <class Out>
-  __device__ void store(const Destination<Out>& to) const {
+  __device__ void store(const Destination<Out>& to) {
+    if constexpr (Tile::kQuantized) {
+      if (p_.rotated) for_each_strip([&](int i) { hadamard_of_strip(outputs_[i]); });
+    }
     const float gain = (Tile::kMode == Mode::kDropout ? 1 / (1 - p_.dropout) : 1.f) / Products::kValueGain;
     const int first_feature = Tile::warp_f() * Products::kValueFeatures;
     for_each_strip([&](int i) {
@@ -118,7 +99,7 @@ class WarpAttention {
       if constexpr (Tile::kMode == Mode::kDropout)
         strips_[i].for_each_dropped(p_, scores[i], first_key, [](float& x) { x = 0; });
     });
-    for_each_strip([&](int i) { rescale<Tile::kRescalesLazily>(outputs_[i], corrections[i]); });
+    Products::correct(outputs_, corrections);
   }
 
   // Rows 8 to 15 of a half tile are unused. Making their scores constant lets the compiler drop their arithmetic.

@@ -31,8 +31,8 @@ struct AttentionWork {
   __device__ int position(int token) const { return token + request.keys - request.queries; }
 
   __device__ Row row(const Attention& p, unsigned index) const {
-    const int token = index / p.pack;
-    return {first_token + token, first_head + int(index % p.pack), token < tokens};
+    const int token = p.by_pack.divide(index);
+    return {first_token + token, first_head + int(index) - token * p.pack, token < tokens};
   }
 
   // The keys from `first` up to `end` are seen by every row, and need no mask.

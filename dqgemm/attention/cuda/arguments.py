@@ -1,6 +1,9 @@
 """The arguments of the attention kernels. Their C++ structs in csrc/kernels/attention explain the fields."""
 
-from dqgemm.runtime import Int64, Struct
+import ctypes
+from typing import Annotated
+
+from dqgemm.runtime import Int64, Struct, ceil_div
 
 ATTENTION_POINTERS = (
     *("q", "k", "v", "k_scales", "v_scales", "out", "lse"),
@@ -17,6 +20,16 @@ class Strides(Struct):
     head: Int64
 
 
+class Divisor(Struct):
+    multiplier: Annotated[int, ctypes.c_uint32]
+    shift: int
+
+
+def divisor(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(multiplier=ceil_div(1 << shift, value), shift=shift)
+
+
 class Attention(Struct, pointers=ATTENTION_POINTERS):
     q_strides: Strides
     k_strides: Strides
@@ -27,6 +40,8 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     new_v_strides: Strides
     table_stride: Int64
     slope_stride: Int64
+    by_inner: Divisor
+    by_pack: Divisor
     batch: int
     heads: int
     group: int
@@ -50,6 +65,7 @@ class Attention(Struct, pointers=ATTENTION_POINTERS):
     rotary_pairs: int
     interleaved: bool
     queries_advance: bool
+    rotated: bool
     pack: int
     tile_tokens: int
     token_tiles: int

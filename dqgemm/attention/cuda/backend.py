@@ -118,9 +118,10 @@ def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:
 
 
 @plan_cache
-def _compile_ahead(variant: Variant, group: int, has_pages: bool, index: int) -> None:
+def _compile_ahead(variant: Variant, group: int, paired: bool, has_pages: bool, index: int) -> None:
     """A layer's first call starts on the kernels for its other lengths. `group` heads share each KV head."""
-    device, sizes = device_facts(index), (group, 1, variant.key_features, variant.value_features)
+    kv_heads = 2 if paired else 1
+    device, sizes = device_facts(index), (kv_heads * group, kv_heads, variant.key_features, variant.value_features)
     general = variant.mode == Mode.GENERAL
     kernels = model_kernels(device, variant.dtype, *sizes, kv_bits=variant.bits, softcap=general, paged_cache=has_pages)
     compile_ahead(kernels, device.arch)
@@ -139,7 +140,7 @@ def _prepare(signature: Signature, new: NewRows | None, probabilities: bool, ind
     chosen = plan(workload, device, wants_multistage())
     if compiles_ahead() and workload.variant.mode <= Mode.GENERAL:
         has_pages = signature.in_pages and signature.store_shape[1] > 1
-        _compile_ahead(workload.variant, workload.group, has_pages, index)
+        _compile_ahead(workload.variant, workload.group, workload.paired, has_pages, index)
     append = merge = showing = None
     if new and not chosen.appends(workload, signature.appended):
         append = bind_append(signature, chosen, new, index)

@@ -6,12 +6,12 @@ from dqgemm import _C
 from dqgemm.attention.cuda import arguments
 from dqgemm.attention.cuda.plan import OPEN, AttentionPlan
 from dqgemm.attention.cuda.signature import NewRows, Signature
-from dqgemm.attention.cuda.tiles import ATOM_FEATURES
+from dqgemm.attention.cuda.tiles import ATOM_FEATURES, bucket
 from dqgemm.attention.cuda.variants import append_kernel, attention_kernel, merge_kernel
 from dqgemm.attention.results import probabilities_shape
 from dqgemm.runtime import Device, bind_kernel, ceil_div, device_facts
 
-APPEND_WARPS = 4
+APPEND_THREADS = 128
 MOST_MERGE_WARPS = 8
 PARTS_IN_FLIGHT = 8  # that one warp of the merge kernel loads at once
 
@@ -37,6 +37,8 @@ def attention_arguments(signature: Signature, plan: AttentionPlan, new: NewRows,
         new_v_strides=new_v,
         table_stride=signature.table_stride if signature.in_pages else 0,
         slope_stride=signature.slope_stride or 0,
+        by_inner=arguments.divisor(max(inner, 1)),
+        by_pack=arguments.divisor(plan.pack),
         batch=workload.batch,
         heads=workload.heads,
         group=workload.group,
@@ -61,6 +63,7 @@ def attention_arguments(signature: Signature, plan: AttentionPlan, new: NewRows,
         rotary_pairs=rotary_pairs,
         interleaved=new.interleaved,
         queries_advance=new.queries_advance,
+        rotated=signature.rotated,
         pack=plan.pack,
         tile_tokens=plan.tile.rows // plan.pack,
         packed_tiles=workload.packed_queries > 0,
@@ -88,9 +91,15 @@ def bind_append(signature: Signature, plan: AttentionPlan, new: NewRows, index: 
     (batch, queries, heads, key_features), kv_heads = signature.q_shape, signature.store_shape[2]
     rows = 2 * signature.appended * kv_heads + (queries * heads if new.rotates else 0)
     kernel = append_kernel(signature.dtype, signature.bits, key_features)
-    grid = (max(1, ceil_div(batch * rows, APPEND_WARPS)), 1)
+    grid = (max(1, ceil_div(batch * rows * row_threads(signature.bits, key_features), APPEND_THREADS)), 1)
     tail = arguments.Appending(attention=attention_arguments(signature, plan, new, device_facts(index)))
-    return bind_kernel(kernel, index, grid, 32 * APPEND_WARPS, tail)
+    return bind_kernel(kernel, index, grid, APPEND_THREADS, tail)
+
+
+def row_threads(bits: int, key_features: int) -> int:
+    """As in csrc/kernels/attention/new_rows.cuh."""
+    pieces = bucket(key_features) // 8
+    return 1 << (pieces - 1).bit_length() if bits == 8 else pieces
 
 
 def bind_merge(parts: torch.dtype, out: torch.dtype, requests: int, tail: arguments.Merge, index: int) -> _C.Launch:

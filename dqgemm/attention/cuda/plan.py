@@ -22,6 +22,7 @@ MOST_CLUSTER_SPLITS = 8
 # A cluster saves the balancing and the merge kernel, but has few splits. It is chosen if each split then has at most
 # this many blocks of keys: the first where the clusters fill the GPU, the second where they leave most of it idle.
 SHORT_STEPS, IDLE_STEPS = 32, 4
+UNPAIRED_PER_SM = 2  # KV heads; pairing them pays only when their blocks could not all run at once
 BALANCING_WAVES = 3  # the last waves of tiles are ordered by length across heads, so that the SMs finish together
 OPEN = 1 << 30  # a side of the window that has no limit
 
@@ -39,6 +40,7 @@ class Workload(NamedTuple):
     left: int = OPEN
     right: int = OPEN
     mappable: bool = True  # a tensor map can describe the keys and values
+    paired: bool = False  # the KV heads come in pairs whose codes, and whose scales, are adjacent
     ragged: bool = False  # the requests' lengths are known only to the device
     most_splits: int = 0  # 0: as many as help
     fixed_splits: bool = False  # the caller gives their counts, or wants the parts
@@ -61,7 +63,7 @@ class AttentionPlan(NamedTuple):
 
     def appends(self, workload: Workload, tokens: int) -> bool:
         """Whether the attention kernel appends the new tokens itself, as it can if one block alone reads each key."""
-        one_tile = self.pack == workload.group and self.token_tiles == 1
+        one_tile = self.pack >= workload.group and self.token_tiles == 1
         return self.tile.whole_step and one_tile and tokens <= DECODE_ROWS
 
 
@@ -73,7 +75,8 @@ def plan(workload: Workload, device: Device, multistage: bool = False) -> Attent
     variant, rows = workload.variant, workload.max_queries * workload.group
     hopper = device.arch == "sm_90a" and not multistage
     if variant.key_features > WIDEST_FOR_ONE_WARP:
-        return _plan_decode(workload, device, hopper)
+        is_latent = variant.values_in_keys and variant.is_latent
+        return _plan_decode(workload._replace(variant=variant._replace(values_in_keys=is_latent)), device, hopper)
     # To have fewer kernels to compile, narrow heads load their values even if those lie within the keys, and a
     # quantized cache uses the paged kernel even if it is contiguous.
     variant = variant._replace(values_in_keys=False, paged=variant.paged or variant.bits < 16)
@@ -106,6 +109,8 @@ def plan_with(tile: Tile, workload: Workload, device: Device) -> AttentionPlan:
     # Heads share a tile where that needs fewer tiles: for short queries, which would leave most of one empty.
     packs = [pack for pack in range(1, min(workload.group, tile.rows) + 1) if workload.group % pack == 0]
     pack = min(packs, key=lambda pack: token_tiles(pack) / pack)
+    if isinstance(tile, MultistageTile) and tile.kv_heads > 1:
+        pack = tile.kv_heads * workload.group
     head_groups = workload.heads // pack * (1 if workload.packed_queries else workload.batch)
     uneven = workload.right != OPEN  # later queries see more keys, so tiles differ in length
     mixed = min(head_groups, ceil_div(BALANCING_WAVES * device.sm_count, token_tiles(pack))) if uneven else 1
@@ -139,7 +144,9 @@ def _hopper_cost(plan: AttentionPlan, workload: Workload, device: Device) -> flo
 def _plan_decode(workload: Workload, device: Device, hopper: bool) -> AttentionPlan:
     # The paged decode kernel is as fast on a contiguous cache, so it is the only one compiled.
     variant = workload.variant._replace(paged=True)
-    tile = first_that_fits(decode_tiles(variant, workload.max_queries * workload.group, hopper), variant, device)
+    paired = workload.paired and workload.batch * workload.heads // workload.group > UNPAIRED_PER_SM * device.sm_count
+    tiles = decode_tiles(variant, workload.max_queries * workload.group, hopper, paired)
+    tile = first_that_fits(tiles, variant, device)
     return with_splits(tile, workload._replace(variant=variant), device, hopper)
 
 

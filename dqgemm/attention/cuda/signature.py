@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dqgemm.attention.call import Append, Keys, Queries, Scores, Splits
+from dqgemm.attention.call import INT4_GROUP, Append, Keys, Queries, Scores, Splits
 from dqgemm.attention.cuda.plan import OPEN, Workload
 from dqgemm.attention.cuda.tiles import PAGE_ROWS, Mode, Variant, bucket
 
@@ -20,6 +20,7 @@ class Signature(NamedTuple):
 
     dtype: torch.dtype
     bits: int
+    rotated: bool
     q_shape: tuple[int, ...]  # outer, inner, heads, features
     store_shape: tuple[int, ...]  # outer, inner, KV heads, and a last size that depends on the bits
     value_features: int
@@ -72,10 +73,17 @@ class Signature(NamedTuple):
             left=self.left if 0 <= self.left < OPEN else OPEN,
             right=self.right if 0 <= self.right < OPEN else OPEN,
             mappable=self._is_mappable(),
+            paired=self._is_paired(),
             ragged=self.has_lengths or self.has_key_offsets,
             most_splits=self.most_splits,
             fixed_splits=self.keep_parts or self.has_split_counts,
         )
+
+    def _is_paired(self) -> bool:
+        _, _, kv_heads, code_bytes = self.store_shape
+        scale_bytes = self.value_features // INT4_GROUP * torch.float32.itemsize
+        head_strides = [head for _, _, head in self.strides[1:]]
+        return self.bits == 4 and kv_heads % 2 == 0 and head_strides == 2 * [code_bytes] + 2 * [scale_bytes]
 
     def _is_mappable(self) -> bool:
         outer, inner, _, _ = self.store_shape
@@ -104,6 +112,7 @@ def signature_of(queries: Queries, keys: Keys, scores: Scores, splits: Splits) -
     return Signature(
         dtype=q.dtype,
         bits=k.bits,
+        rotated=k.rotated,
         q_shape=q.shape,
         store_shape=k.data.shape,
         value_features=v.features,

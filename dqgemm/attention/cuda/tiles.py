@@ -10,6 +10,7 @@ from dqgemm.runtime import Device, ceil_div
 from dqgemm.runtime.names import TYPES, instance
 
 WIDEST_FOR_ONE_WARP = 256  # features; a warp's accumulators hold no more
+HALF_ROWS = 8  # of queries, in a half tile
 ASSIGNMENT_BYTES = 128  # of shared memory, where a multistage block keeps its work and split
 ATOM_FEATURES = 64  # in a row of a swizzled tile, and so of a TMA box
 PAGE_ROWS = 16  # the Hopper kernel copies paged keys in runs of this many
@@ -38,6 +39,11 @@ class Variant(NamedTuple):
     paged: bool = False
     mode: Mode = Mode.PLAIN
 
+    @property
+    def is_latent(self) -> bool:
+        """Whether it has the sizes of multi-head latent attention. Only those kernels can find values in the keys."""
+        return self.key_features > max(self.value_features, WIDEST_FOR_ONE_WARP)
+
 
 def bucket(features: int) -> int:
     """The head size that a kernel is compiled for. Four warps divide a wide head, each in whole steps of 16."""
@@ -57,11 +63,12 @@ class MultistageTile(NamedTuple):
     resident: int = 1  # blocks that an SM is sure to have registers for
     wgmma: bool = False  # Hopper's multiplications, for latent attention
     half: bool = False  # only the first 8 rows are used
+    kv_heads: int = 1  # adjacent ones, which it reads as one wider head
 
     @property
     def rows(self) -> int:
         """The rows that can hold queries."""
-        return 8 if self.half else 16 * self.strips * self.warps_q
+        return HALF_ROWS if self.half else 16 * self.strips * self.warps_q
 
     @property
     def keys(self) -> int:
@@ -86,11 +93,11 @@ class MultistageTile(NamedTuple):
             groups = {16: 0, 8: 1, 4: features // INT4_GROUP}[variant.bits]
             return self.keys * ceil_div(features * variant.bits // 8, 64) * 64 + groups * 4 * self.keys
 
-        stage = rows_and_scales(variant.key_features)
-        stage += 0 if variant.values_in_keys else rows_and_scales(variant.value_features)
+        key_features, value_features = self.kv_heads * variant.key_features, self.kv_heads * variant.value_features
+        stage = rows_and_scales(key_features) + (0 if variant.values_in_keys else rows_and_scales(value_features))
         exchange = 128 * (self.keys + 16) if self.wgmma else 2 * self.threads * self.warp_keys * (self.warps_f > 1)
         return (
-            2 * 16 * self.strips * self.warps_q * variant.key_features
+            2 * 16 * self.strips * self.warps_q * key_features
             + self.stages * ceil_div(stage, 128) * 128
             + exchange
             + ASSIGNMENT_BYTES
@@ -117,7 +124,7 @@ class MultistageTile(NamedTuple):
             return 0, 0
         blocks = min(tiles, device.sm_count * self.blocks_per_sm(variant, device))
         features = variant.key_features + (0 if variant.values_in_keys else variant.value_features)
-        keys = round(PREFETCH_BYTES / blocks / (features * variant.bits // 8))
+        keys = round(PREFETCH_BYTES / blocks / (self.kv_heads * features * variant.bits // 8))
         return blocks if keys else 0, keys
 
     def tma_boxes(self, variant: Variant, pack: int) -> dict[str, tuple[int, int]]:
@@ -197,17 +204,25 @@ def prefill_tiles(variant: Variant, device: Device) -> list[MultistageTile]:
     return [MultistageTile(strips=1, warp_keys=warp_keys, warps_q=warps) for warp_keys, warps in sizes]
 
 
-def decode_tiles(variant: Variant, rows: int, hopper: bool) -> list[MultistageTile]:
-    """In order of preference, for `rows` query rows (queries times heads) to each KV head."""
+def decode_tiles(variant: Variant, rows: int, hopper: bool, paired: bool = False) -> list[MultistageTile]:
+    """In order of preference, for `rows` query rows (queries times heads) to each KV head.
+
+    Args:
+        paired: a tile may take two KV heads.
+    """
     if variant.key_features > WIDEST_FOR_ONE_WARP:
         has_wgmma = hopper and rows > 16 and variant.values_in_keys
         many = [MultistageTile(strips=1, warp_keys=64, warps_q=4, warps_f=2, wgmma=True)] if has_wgmma else []
         few = MultistageTile(strips=1, warp_keys=32, warps_q=1, warps_f=4, resident=2)
+        if rows > 16 and not variant.is_latent:  # prefill: the more rows share a block of keys, the fewer loads
+            many = [MultistageTile(strips=1, warp_keys=keys, warps_q=4, warps_f=2) for keys in (32, 16)]
         return [*many, few, few._replace(warp_keys=16, resident=1)]
     row_bytes = variant.key_features * variant.bits // 8
     keys = 32 if row_bytes <= 128 and variant.key_features <= 160 else 16  # wider heads leave too few registers
     deepest = 4 if row_bytes <= 64 else 3
-    # With a quantized cache the kernel is limited by instructions, so it pays to skip the arithmetic of unused rows.
-    half = variant.bits < 16 and rows <= 8
+    # Unpacking a quantized cache takes many instructions, so it pays to skip the arithmetic of unused rows.
+    half = variant.bits < 16 and rows <= HALF_ROWS
     tile = MultistageTile(strips=1, warp_keys=keys, warps_q=1, resident=2, half=half)
+    if paired and 2 * rows <= HALF_ROWS and (variant.bits, variant.key_features) == (4, 128):
+        return [tile._replace(warps_k=4, kv_heads=2)]
     return [tile._replace(warps_k=warps, stages=stages) for warps, stages in ((4, deepest), (4, 2), (2, 2))]

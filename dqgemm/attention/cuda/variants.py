@@ -8,6 +8,7 @@ import torch
 from dqgemm.attention.cuda.arguments import Appending, Attention, Merge
 from dqgemm.attention.cuda.plan import MOST_DECODE_ROWS, first_that_fits
 from dqgemm.attention.cuda.tiles import (
+    HALF_ROWS,
     WIDEST_FOR_ONE_WARP,
     Mode,
     MultistageTile,
@@ -21,7 +22,7 @@ from dqgemm.attention.cuda.tiles import (
 from dqgemm.runtime import Device, Kernel, typical_device, wants_multistage
 from dqgemm.runtime.names import TYPES, instance
 
-VALUE_FEATURES = {192: (192, 128), 320: (256,), 576: (512,)}  # by key features, where the two can differ
+VALUE_FEATURES = {192: (192, 128), 320: (320, 256), 576: (512,)}  # by key features, where the two can differ
 
 
 def attention_kernel(variant: Variant, tile: Tile) -> Kernel:
@@ -40,9 +41,10 @@ def tiles_of(variant: Variant, device: Device, multistage: bool = False) -> Iter
     """The tiles that the planner can return with this variant."""
     wide = variant.key_features > WIDEST_FOR_ONE_WARP
     hopper = device.arch == "sm_90a" and not multistage
-    if variant.paged and variant.mode <= Mode.GENERAL and (wide or not variant.values_in_keys):
-        for_few_and_many = (decode_tiles(variant, rows, hopper) for rows in (1, MOST_DECODE_ROWS))
-        yield from {first_that_fits(tiles, variant, device) for tiles in for_few_and_many}
+    if variant.paged and variant.mode <= Mode.GENERAL and (variant.is_latent or not variant.values_in_keys):
+        cases = itertools.product((1, MOST_DECODE_ROWS), (False, True))
+        choices = (decode_tiles(variant, rows, hopper, paired) for rows, paired in cases)
+        yield from dict.fromkeys(first_that_fits(tiles, variant, device) for tiles in choices)
     if wide or variant.values_in_keys:
         return
     hopper = hopper and variant.bits == 16 and variant.mode <= Mode.GENERAL
@@ -103,11 +105,12 @@ def model_kernels(
         return attention_kernel(variant, first_that_fits(tiles, variant, device))
 
     def decode(rows: int) -> list[Kernel]:
-        shared = [paged._replace(values_in_keys=True)] if paged.key_features > WIDEST_FOR_ONE_WARP else []
-        return [multistage(variant, decode_tiles(variant, rows, hopper)) for variant in (*shared, paged)]
+        shared = [paged._replace(values_in_keys=True)] if paged.is_latent else []
+        paired = paged_cache and kv_heads % 2 == 0
+        return [multistage(variant, decode_tiles(variant, rows, hopper, paired)) for variant in (*shared, paged)]
 
     prefill, rare = [], []
-    if paged.key_features <= WIDEST_FOR_ONE_WARP:  # wider heads have only decode kernels
+    if paged.key_features <= WIDEST_FOR_ONE_WARP:  # wider heads prefill with a decode kernel
         usual = paged._replace(paged=paged_cache or bits < 16)
         if hopper and bits == 16:
             prefill = [attention_kernel(usual, tile) for tile in hopper_tiles(usual)]
@@ -117,4 +120,6 @@ def model_kernels(
             rare = [multistage(variant, prefill_tiles(variant, device)) for variant in (paged, usual)]
     append = [append_kernel(dtype, bits, key_features)] if paged_cache else []
     merge = merge_kernel(torch.float32, dtype, 4)
-    return list(dict.fromkeys([*append, *prefill, *decode(heads // kv_heads), merge, *decode(MOST_DECODE_ROWS), *rare]))
+    group = heads // kv_heads
+    several_queries = [*decode(max(group, HALF_ROWS)), *decode(MOST_DECODE_ROWS)]
+    return list(dict.fromkeys([*append, *prefill, *decode(group), merge, *several_queries, *rare]))

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
-from dqgemm.attention.checks import MAX_FEATURES, has_kernels
+from dqgemm.attention.checks import MAX_WIDE_FEATURES, has_kernels
 from dqgemm.integrations.transformers.attention_errors import READS_ITS_MASK
 from dqgemm.warmup import head_sizes
 
@@ -60,7 +60,7 @@ def head_obstacle(key_features: int, value_features: int) -> str | None:
     if has_kernels(key_features, value_features, latent=True):
         return None
     if key_features == value_features:
-        return f"a head size of {key_features}, which is above {MAX_FEATURES}"
+        return f"a head size of {key_features}, which is above {MAX_WIDE_FEATURES}"
     return f"keys of {key_features} features with values of {value_features}"
 
 
