@@ -149,10 +149,22 @@ def test_a_mask_that_hides_everything_gives_zeros(device):
     assert out.shape == (2, 5, 4, 32) and not out.any()
 
 
-def test_a_compiled_model_reads_a_ready_made_mask_outside_its_graph(device):
+def test_a_compiled_graph_reads_a_ready_made_mask(device):
     torch.compiler.reset()
     (q, k, v), visible = random_qkv(2, 5, 7, device), torch.ones(1, 1, 5, 7, dtype=torch.bool, device=device).triu()
-    assert_close(torch.compile(attention, backend="eager")(None, q, k, v, visible)[0], eager(q, k, v, visible))
+    out, _ = torch.compile(attention, backend="aot_eager", fullgraph=True)(None, q, k, v, visible)
+    assert_close(out, eager(q, k, v, visible))
+
+
+def test_gemma3s_images_in_a_compiled_graph(device):
+    torch.compiler.reset()
+    twin, inputs = gemma3(device, window=6), gemma3_inputs(PROMPTS["left"], device)
+    ids, mask, types, _ = inputs.values()
+
+    def run(model):
+        return model(ids.clamp(max=IMAGE - 1), attention_mask=mask, token_type_ids=types).logits[mask.bool()]
+
+    assert_matches(run(torch.compile(with_attention(twin), backend="eager", fullgraph=True)), twin, run)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(4, 9), (9, 4)])

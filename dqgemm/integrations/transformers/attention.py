@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dqgemm.attention import flash_attn_varlen_func, flash_attn_with_kvcache
+from dqgemm.attention.operators import forward_only
 from dqgemm.attention.padding import HEAD_STEP, padded_heads
 from dqgemm.gemm.autocast import autocast
 from dqgemm.integrations.transformers.attention_errors import ADVICE, unsupported
@@ -55,14 +56,35 @@ def attention(
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
 
-    mask: Mask | SegmentedMask
+    scores: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap or 0.0}
+    scores["sinks"] = sinks if s_aux is None else s_aux
     if isinstance(attention_mask, Tensor):
-        mask = read_mask(attention_mask, query.shape[0], query.shape[2], key.shape[2])
-    else:
-        mask = _layers_own_mask(module, options) if attention_mask is None else attention_mask
-    mask = mask.to(query.device)
-    scores = {"softmax_scale": scaling, "softcap": softcap or 0.0, "sinks": sinks if s_aux is None else s_aux}
-    return _attend(query, key, value, mask, scores), None
+        with torch.no_grad():
+            out = _attend_under_tensor(query, key, value, attention_mask, **scores)
+        sources = [x for x in (query, key, value, scores["sinks"]) if x is not None and x.requires_grad]
+        return forward_only(out, sources) if sources and torch.is_grad_enabled() else out, None
+    mask = _layers_own_mask(module, options) if attention_mask is None else attention_mask
+    return _attend(query, key, value, mask.to(query.device), scores), None
+
+
+@torch.library.custom_op("dqgemm::attention_under_mask", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _attend_under_tensor(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    softmax_scale: float | None,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    """An operator, so that a compiled graph reads the mask when it runs."""
+    segments = read_mask(mask, query.shape[0], query.shape[2], key.shape[2]).to(query.device)
+    return _attend(query, key, value, segments, {"softmax_scale": softmax_scale, "softcap": softcap, "sinks": sinks})
+
+
+@_attend_under_tensor.register_fake
+def _blank_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask | SegmentedMask, scores: dict[str, Any]) -> Tensor:

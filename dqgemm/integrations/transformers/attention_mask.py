@@ -51,7 +51,7 @@ def make_mask(
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **options: Any,
-) -> Mask | SegmentedMask:
+) -> Mask | SegmentedMask | Tensor:
     """The function that transformers calls once in a forward pass for each kind of layer."""
     if isinstance(attention_mask, Mask | SegmentedMask):  # generate() makes it beforehand for a static cache
         return attention_mask
@@ -81,6 +81,9 @@ def make_mask(
 
     if not is_band:
         wanted = dense(mask_function)
+        # An overlay of the model's own, as for images, seldom leaves a band. The layers read it when the graph runs.
+        if torch.compiler.is_compiling() and (use_vmap or getattr(mask_function, "__name__", "") == "or_mask"):
+            return wanted
         if _can_read(wanted) and not torch.equal(wanted, dense(band)):  # it may be a band of another size
             distances = ahead() * wanted.any(0)[0]
             window = max(-int(distances.min()), 0), max(int(distances.max()), 0)

@@ -47,7 +47,6 @@ class SegmentedMask(NoTensor):
         return SegmentedMask([moved(call) for call in self.calls])
 
 
-@torch.compiler.disable(reason="dqgemm attention has to read a ready-made mask")
 def read_mask(mask: Tensor, batch: int, queries: int, keys: int) -> SegmentedMask:
     """For a tensor as SDPA takes it: true where a key is seen, or else numbers that are added to the scores."""
     shape = (batch, 1, queries, keys)
