@@ -11,6 +11,7 @@ namespace dq {
 
 // Queries that need no arithmetic on their way.
 template <class Tile>
+  requires(!Tile::kQuantized)
 __device__ void copy_queries(const Attention& p, const AttentionWork& work, char* tile) {
   constexpr int kVectors = Tile::kKeyFeatures / 8;
   for (int i = threadIdx.x; i < Tile::kRows * kVectors; i += Tile::kThreads) {
@@ -42,6 +43,29 @@ __device__ void store_query_piece(char* tile, int index, int vector, const Piece
   }
 }
 
+// A whole tile of queries for a quantized cache. All of a thread's loads come first, so that it waits for them once.
+template <class Tile>
+  requires(Tile::kQuantized)
+__device__ void copy_queries(const Attention& p, const AttentionWork& work, char* tile) {
+  using T = typename Tile::T;
+  constexpr int kVectors = Tile::kKeyFeatures / 8, kPieces = Tile::kRows * kVectors;
+  Piece<T> pieces[ceil_div(kPieces, Tile::kThreads)];
+#pragma unroll
+  for (int first = 0; first < kPieces; first += Tile::kThreads) {
+    const unsigned i = first + threadIdx.x;
+    const Row row = work.row(p, i / kVectors);
+    const char* from = NewRow{NewRow::kQuery, row.token, row.head}.address(p, work.request) + i % kVectors * 16;
+    pieces[first / Tile::kThreads] = Piece<T>::load(reinterpret_cast<const T*>(from), row.real);
+  }
+#pragma unroll
+  for (int first = 0; first < kPieces; first += Tile::kThreads) {
+    const unsigned i = first + threadIdx.x;
+    float x[8];
+    as_in_cache(p, pieces[first / Tile::kThreads], x);
+    if (i < kPieces) store_query_piece<Tile>(tile, i / kVectors, i % kVectors, Piece<T>::rounded(x));
+  }
+}
+
 __device__ inline void prefetch_angles(const Attention& p, const AttentionWork& work) {
   if (!p.cos || threadIdx.x >= 2) return;
   const auto* table = static_cast<const uint16_t*>(threadIdx.x ? p.sin : p.cos);
@@ -58,7 +82,7 @@ class RowIntake {
 
  public:
   static __device__ bool is_needed(const Attention& p) {
-    return Tile::kQuantized || (Tile::kWholeStep && (p.new_k || p.cos));
+    return Tile::kHalf || (Tile::kWholeStep && (p.new_k || p.cos));
   }
 
   // Unused rows are never written, nor is a row's half for another KV head.
