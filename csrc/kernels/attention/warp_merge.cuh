@@ -11,6 +11,8 @@
 
 namespace dq {
 
+constexpr int kMostClusterSplits = 8;
+
 // What one warp has found, not yet normalized. It reuses the shared memory of the queries and stages.
 template <class Tile>
 struct WarpPart {
@@ -37,12 +39,29 @@ struct FeatureRun {
 
   // Over the keys of all of a block's warps.
   static __device__ FeatureRun of_warps(const WarpPart<Tile>* parts, int index, int feature) {
-    FeatureRun runs[Tile::kWarps], all = {{}, -kInfinity, 0};
+    return joined<Tile::kWarps>(
+        [&](int i) { return read(parts[i].rows[index].own, parts[i].rows[index].outputs + feature); });
+  }
+
+  // Over the keys of one block of the cluster, which has joined its warps.
+  static __device__ FeatureRun of_block(int rank, const WarpPart<Tile>* own_parts, int index, int feature) {
+    const auto& row = in_block(rank, *own_parts).rows[index];
+    return read(row.of_block, row.outputs + feature);
+  }
+
+  static __device__ FeatureRun of_cluster(int blocks, const WarpPart<Tile>* own_parts, int index, int feature) {
+    return joined<kMostClusterSplits>([&](int rank) {
+      return rank < blocks ? of_block(rank, own_parts, index, feature) : FeatureRun{{}, -kInfinity, 0};
+    });
+  }
+
+  template <int Count, class Read>
+  static __device__ FeatureRun joined(Read run_at) {
+    FeatureRun runs[Count], all = {{}, -kInfinity, 0};
 #pragma unroll
-    for (int i = 0; i < Tile::kWarps; ++i) {
-      runs[i] = read(parts[i].rows[index].own, parts[i].rows[index].outputs + feature);
-      all.maximum = fmaxf(all.maximum, runs[i].maximum);
-    }
+    for (int i = 0; i < Count; ++i) runs[i] = run_at(i);
+#pragma unroll
+    for (const FeatureRun& run : runs) all.maximum = fmaxf(all.maximum, run.maximum);
 #pragma unroll
     for (const FeatureRun& run : runs) {
       const float weight = correction(run.maximum, all.maximum);
@@ -114,30 +133,31 @@ __device__ void join_in_place(const Attention& p, const AttentionWork& work, War
 
 // Every thread of the block, or of the cluster, calls this after filling its warp's part.
 //
-// Each warp takes some runs, and has a group of lanes for each block of the cluster. Reading another block's memory is
-// slow, so each block of a cluster first joins its own warps.
+// Reading another block's memory is slow, so each block of a cluster first joins its own warps. Where the cluster has
+// threads enough, a warp then has a group of lanes for each block. Otherwise one lane reads a run from all the blocks.
 template <class Tile, class Out>
-__device__ void merge_warps(const Attention& p, const AttentionWork& work, const Split& split,
-                            WarpPart<Tile>* own_parts, const Destination<Out>& to) {
+__device__ void merge_warps(const Attention& p, const AttentionWork& work, const Split& split, WarpPart<Tile>* parts,
+                            const Destination<Out>& to) {
   using Run = FeatureRun<Tile>;
-  const int lane = threadIdx.x % 32, lane_bits = p.clustered ? 6 - __ffs(p.most_splits) : 5, lanes = 1 << lane_bits;
-  const unsigned rows = work.tokens * p.pack, runs = rows * Run::kPerRow;
-  if (p.clustered) join_in_place(p, work, own_parts);
+  const unsigned rows = work.tokens * p.pack, runs = rows * Run::kPerRow, blocks = p.clustered ? p.most_splits : 1;
+  const bool in_groups = runs <= Tile::kThreads;
+  const int lane = threadIdx.x % 32, lane_bits = in_groups ? 6 - __ffs(blocks) : 5, lanes = 1 << lane_bits;
+  if (p.clustered) join_in_place(p, work, parts);
   __syncwarp();
   if (p.clustered) cluster_sync_shared();
   else __syncthreads();
-  const WarpPart<Tile>* parts = p.clustered ? &in_block(lane >> lane_bits, *own_parts) : own_parts;
 
-  const unsigned warp = (p.clustered ? split.index * Tile::kWarps : 0) + threadIdx.x / 32;
+  const unsigned warp = threadIdx.x / 32 * blocks + (p.clustered ? split.index : 0);
 #pragma unroll 1
-  for (unsigned first = warp << lane_bits; first < runs; first += Tile::kThreads) {
+  for (unsigned first = warp << lane_bits; first < runs; first += blocks * Tile::kThreads) {
     const unsigned i = first + (lane & (lanes - 1));
     const int index = min(i / Run::kPerRow, rows - 1), feature = i % Run::kPerRow * Run::kWidth;
     const Row row = work.row(p, index);
     const float sink = p.sinks && to.with_sink ? p.sinks[row.head] * kLog2e : -kInfinity;
     const int at = first_in_part<Tile>(p, work, row) + feature;
-    Run run = p.clustered ? Run::read(parts->rows[index].of_block, parts->rows[index].outputs + at)
-                          : Run::of_warps(parts, index, at);
+    Run run = !p.clustered ? Run::of_warps(parts, index, at)
+              : in_groups  ? Run::of_block(lane >> lane_bits, parts, index, at)
+                           : Run::of_cluster(blocks, parts, index, at);
     run.join_lanes(lanes, sink);
     if constexpr (Tile::kQuantized) {
       if (p.rotated) hadamard(run.totals.of);
