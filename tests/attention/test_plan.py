@@ -1,12 +1,13 @@
 """Whatever the call and the GPU, an attention plan is one that the kernels can run, and that precompiling covers."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dqgemm.attention.cuda import variants
 from dqgemm.attention.cuda.plan import OPEN, Workload, plan
-from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP, HopperTile, Mode
+from dqgemm.attention.cuda.tiles import WIDEST_FOR_ONE_WARP, HopperTile, Mode, Variant
 from dqgemm.runtime import typical_device
 
 HEAD_SIZES = [*range(32, 257, 32), 288, 448, 512, 576]
@@ -62,3 +63,9 @@ def test_plans_can_run(workload, arch):
     if chosen.slots:
         assert tile.splits
         assert chosen.slots >= min(workload.batch * chosen.most_splits, workload.batch + (chosen.split_target or OPEN))
+
+
+@pytest.mark.parametrize(("batch", "cluster"), [(1, 8), (4, 4), (7, 4), (8, 2), (16, 2)])
+def test_large_clusters_leave_some_room(batch, cluster):
+    workload = Workload(Variant(torch.bfloat16, 128, 128), batch, 32, 4, 1, 0, 1024, ragged=True)
+    assert plan(workload, typical_device("sm_90a")).cluster == cluster

@@ -19,6 +19,7 @@ DECODE_ROWS = 16  # query rows to a KV head that fit one decode tile
 MOST_DECODE_ROWS = 128  # with up to this many rows, splitting the keys is faster than leaving SMs idle
 MOST_BALANCED = 512  # requests whose keys are split by length, for which every block reads all their lengths
 MOST_CLUSTER_SPLITS = 8
+CLUSTER_FILL = 7 / 8  # of the room for blocks, which clusters of 4 can reach
 # A cluster saves the balancing and the merge kernel, but has few splits. It is chosen if each split then has at most
 # this many blocks of keys: the first where the clusters fill the GPU, the second where they leave most of it idle.
 SHORT_STEPS, IDLE_STEPS = 32, 4
@@ -168,8 +169,16 @@ def with_splits(tile: MultistageTile, workload: Workload, device: Device, has_cl
     if has_clusters and tile.whole_step and workload.max_queries == 1:
         cluster = 1 << (max(1, min(most, target // workload.batch, MOST_CLUSTER_SPLITS)).bit_length() - 1)
         if ceil_div(blocks, cluster) <= (SHORT_STEPS if 2 * cluster * workload.batch > target else IDLE_STEPS):
+            if _would_overflow(cluster, whole, device):
+                cluster //= 2
             return whole._replace(most_splits=cluster, cluster=cluster, tiles=cluster * whole.tiles)
     if not workload.ragged or workload.batch == 1:  # nothing to balance, so the blocks need not work it out
         return whole._replace(most_splits=most, slots=most * workload.batch, tiles=most * whole.tiles)
     slots = min(workload.batch + target, workload.batch * most)
     return whole._replace(most_splits=most, split_target=target, slots=slots, tiles=slots * per_request)
+
+
+def _would_overflow(cluster: int, whole: AttentionPlan, device: Device) -> bool:
+    """A cluster must lie within one group of SMs, so large ones cannot fill the GPU: some run a wave later."""
+    per_sm = device.shared_per_sm // (whole.tile.shared_bytes(whole.variant) + 1024)
+    return cluster > 2 and per_sm == 2 and cluster * whole.tiles > CLUSTER_FILL * per_sm * device.sm_count
