@@ -203,7 +203,7 @@ def test_a_decode_step_over_a_quantized_cache(gpu, plans, capacity, merged_by):
     assert attend.arguments == expected | parts
     sizes = {"queries": 1, "heads": HEADS, "features": 128, "count": chosen.slots // BATCH, "slot_stride": 1}
     assert [merge.arguments for merge in merges] == [
-        parts | pointers(out=out, lse=lse) | sizes | {"q_offsets": None, "q_inner": 1}
+        parts | pointers(out=out, lse=lse) | sizes | {"requests": BATCH, "q_offsets": None, "q_inner": 1}
     ]
 
 
@@ -216,7 +216,7 @@ def test_a_few_queries_over_equally_long_keys_are_split_evenly(gpu, plans):
     buffers = partials(gpu, attend, chosen.slots, 3, 128) | pointers(out=out, lse=lse)
     assert attend.arguments == common(gpu, chosen, q, k, v, 3, 4000) | buffers
     sizes = {"queries": 3, "heads": HEADS, "features": 128, "count": chosen.most_splits, "slot_stride": BATCH}
-    assert merge.arguments == buffers | sizes | {"parts": None, "q_offsets": None, "q_inner": 3}
+    assert merge.arguments == buffers | sizes | {"requests": BATCH, "parts": None, "q_offsets": None, "q_inner": 3}
     assert merge.grid == (BATCH * 3 * HEADS, 1)
 
 
@@ -257,6 +257,7 @@ def test_latent_tokens_with_returned_parts_and_their_merge(gpu, plans):
     out, lse = attention.merge_attention_states(outputs, lses)
     (merge,) = gpu.launches()
     sizes = {"queries": 1, "heads": BATCH * HEADS, "features": 512, "count": 9, "slot_stride": 1, "q_inner": 1}
+    sizes |= {"requests": 1}
     assert merge.arguments == parts | pointers(out=out, lse=lse) | sizes | {"parts": None, "q_offsets": None}
     assert merge.grid == (BATCH * HEADS, 4)
 

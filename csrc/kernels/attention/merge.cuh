@@ -13,7 +13,7 @@ struct Merge {
   void* out;
   float* lse;
   const int* q_offsets;  // for a packed decode step, which of the `q_inner` result rows each request has; else null
-  unsigned queries, heads, features;
+  unsigned requests, queries, heads, features;
   int count, slot_stride;  // a request's parts lie `slot_stride` slots apart
   int q_inner;
 };
@@ -71,26 +71,31 @@ struct Merged {
   }
 };
 
-// A block takes 32 * Width features of one row. Its warps share out the parts, and each loads many at once,
-// because the kernel's time is nearly all memory latency.
-template <class In, class Out, int Width>
-__global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_constant__ Merge p) {
-  __shared__ Merged<Width> of_warps[kMostMergeWarps][32];
-  admit_next_kernel();
-  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const unsigned row = blockIdx.x, feature = (blockIdx.y * 32 + lane) * Width, slot_rows = p.queries * p.heads;
-  const unsigned request = row / slot_rows, within = row % slot_rows;
-  const unsigned token = within / p.heads, head = within % p.heads, lse_within = head * p.queries + token;
-  wait_for_previous_kernel();
-  const Parts parts = p.parts ? p.parts[request] : Parts{int(request), p.count};
-  ResultRows result = {int(request), p.q_inner, 0};
-  if (p.q_offsets) {
-    const PackedRows rows(p.q_offsets, p.q_inner, request);
-    if (rows.count == 0) return;  // the request has no query, and so no parts either
-    result = {0, p.q_inner, rows.first};
-  }
-  if (p.parts && parts.count == 1) return;  // the attention kernel wrote this result itself
+// Where a request's parts are, and where their result goes.
+struct MergeJob {
+  Parts parts;
+  ResultRows result;
+  bool is_needed;
 
+  __device__ MergeJob(const Merge& p, int request)
+      : parts(p.parts ? p.parts[request] : Parts{request, p.count}), result{request, p.q_inner, 0} {
+    is_needed = !p.parts || parts.count != 1;  // else the attention kernel wrote the result itself
+    if (p.q_offsets) {
+      const PackedRows rows(p.q_offsets, p.q_inner, request);
+      is_needed &= rows.count > 0;  // a request without a query has no parts either
+      result = {0, p.q_inner, rows.first};
+    }
+  }
+};
+
+// Merges 32 * Width features of one of a request's rows. The block's warps share out the parts, and each loads many at
+// once, because the kernel's time is nearly all memory latency.
+template <class In, class Out, int Width>
+__device__ void merge_row(const Merge& p, Parts parts, ResultRows result, unsigned token, unsigned head) {
+  __shared__ Merged<Width> of_warps[kMostMergeWarps][32];
+  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  const unsigned feature = (blockIdx.y * 32 + lane) * Width, slot_rows = p.queries * p.heads;
+  const unsigned within = token * p.heads + head, lse_within = head * p.queries + token;
   const int64_t first = int64_t(parts.first) * slot_rows, stride = int64_t(p.slot_stride) * slot_rows;
   const In* outputs =
       static_cast<const In*>(p.partial_out) + (first + within) * p.features + min(feature, p.features - Width);
@@ -114,6 +119,31 @@ __global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_const
   }
   if (feature == 0) p.lse[result.in_lse(p.heads, token, head)] = merged.lse();
   merged.store(static_cast<Out*>(p.out) + result.in_output(p.heads, token, head) * p.features + feature);
+}
+
+// A block takes the same row of every `step`th request. Most requests of a large batch have nothing to merge, and
+// starting blocks for each would take longer than all the merging.
+template <class In, class Out, int Width>
+__global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_constant__ Merge p) {
+  admit_next_kernel();
+  const unsigned slot_rows = p.queries * p.heads, step = gridDim.x / slot_rows, within = blockIdx.x % slot_rows;
+  const unsigned first = blockIdx.x / slot_rows, token = within / p.heads, head = within % p.heads;
+  wait_for_previous_kernel();
+  if (step == p.requests) {  // a short decode would notice the shuffles below
+    if (const MergeJob job(p, first); job.is_needed) merge_row<In, Out, Width>(p, job.parts, job.result, token, head);
+    return;
+  }
+#pragma unroll 1
+  for (unsigned from = first; from < p.requests; from += 32 * step) {
+    const unsigned request = from + threadIdx.x % 32 * step;  // each lane looks one up
+    const MergeJob job(p, min(request, p.requests - 1));
+    for (unsigned lanes = __ballot_sync(~0u, request < p.requests && job.is_needed); lanes; lanes &= lanes - 1) {
+      const auto lent = [&](int own) { return __shfl_sync(~0u, own, __ffs(lanes) - 1); };
+      merge_row<In, Out, Width>(p, {lent(job.parts.first), lent(job.parts.count)},
+                                {lent(job.result.outer), p.q_inner, lent(job.result.first)}, token, head);
+      __syncthreads();  // the next row reuses the shared memory
+    }
+  }
 }
 
 }  // namespace dq

@@ -86,6 +86,7 @@ class Appending(Struct, pointers=("rotated_q",)):
 
 
 class Merge(Struct, pointers=MERGE_POINTERS):
+    requests: int
     queries: int
     heads: int
     features: int

@@ -130,8 +130,8 @@ def _compile_ahead(variant: Variant, group: int, paired: bool, has_pages: bool, 
 @plan_cache
 def _prepare_merge(dtype: torch.dtype, parts: int, rows: int, features: int, index: int) -> _C.Launch:
     """All the rows count as the heads of one query."""
-    arguments = Merge(queries=1, heads=rows, features=features, count=parts, slot_stride=1, q_inner=1)
-    return bind_merge(dtype, dtype, 1, arguments, index)
+    arguments = Merge(requests=1, queries=1, heads=rows, features=features, count=parts, slot_stride=1, q_inner=1)
+    return bind_merge(dtype, dtype, arguments, index)
 
 
 @plan_cache
@@ -150,6 +150,7 @@ def _prepare(signature: Signature, new: NewRows | None, probabilities: bool, ind
     new = new or NewRows()
     if chosen.slots and not signature.keep_parts:
         arguments = Merge(
+            requests=workload.batch,
             queries=workload.max_queries,
             heads=heads,
             features=signature.value_features,
@@ -157,7 +158,7 @@ def _prepare(signature: Signature, new: NewRows | None, probabilities: bool, ind
             slot_stride=1 if chosen.split_target else workload.batch,
             q_inner=q_inner,
         )
-        merge = bind_merge(torch.float32, signature.dtype, workload.batch, arguments, index)
+        merge = bind_merge(torch.float32, signature.dtype, arguments, index)
     if probabilities:
         second = workload._replace(variant=workload.variant._replace(mode=Mode.PROBABILITIES))
         showing = bind_attention(signature, plan(second, device), new, index)

@@ -13,6 +13,7 @@ from dqgemm.runtime import Device, bind_kernel, ceil_div, device_facts
 
 APPEND_THREADS = 128
 MOST_MERGE_WARPS = 8
+MERGE_BLOCKS = 4096  # about what a large GPU holds at once; beyond that, each takes several requests
 PARTS_IN_FLIGHT = 8  # that one warp of the merge kernel loads at once
 
 
@@ -102,10 +103,11 @@ def row_threads(bits: int, key_features: int) -> int:
     return 1 << (pieces - 1).bit_length() if bits == 8 else pieces
 
 
-def bind_merge(parts: torch.dtype, out: torch.dtype, requests: int, tail: arguments.Merge, index: int) -> _C.Launch:
+def bind_merge(parts: torch.dtype, out: torch.dtype, tail: arguments.Merge, index: int) -> _C.Launch:
     """Where requests have different numbers of parts, `tail.count` is their average, and only sizes the blocks."""
     width, warps = 1 if tail.features % 4 else 4, min(ceil_div(tail.count, PARTS_IN_FLIGHT), MOST_MERGE_WARPS)
-    grid = (requests * tail.queries * tail.heads, ceil_div(tail.features, 32 * width))
+    rows, pieces = tail.queries * tail.heads, ceil_div(tail.features, 32 * width)
+    grid = (rows * min(tail.requests, max(1, MERGE_BLOCKS // (rows * pieces))), pieces)
     return bind_kernel(merge_kernel(parts, out, width), index, grid, 32 * warps, tail)
 
 
