@@ -1,7 +1,7 @@
 // Attention on Hopper: persistent blocks, a TMA producer, and wgmma consumers of 64 queries each.
 //
 // The exponentials take as long as a good part of the multiplications, so they overlap them in two ways, both from
-// FlashAttention-3. A warpgroup starts the next block's Q K^T and the previous block's P V together, and computes the
+// FlashAttention-3. A warpgroup starts the next block's Q K^T and the previous block's P V together, and begins the
 // softmax while P V runs. And the warpgroups take turns to start, so that one multiplies while another exponentiates.
 #pragma once
 
@@ -21,6 +21,8 @@ struct HopperTile {
   static constexpr bool kPaged = Paged;
   static constexpr bool kHoldsQueries = Groups == 2 && KeyFeatures <= 128;  // only these tiles have the registers
   static constexpr bool kRescalesLazily = ValueFeatures > 64;
+  // Under ALiBi the maxima can rise with every block, and under a soft cap most head sizes are slower lazily.
+  static constexpr bool kRaisesLazily = How == Mode::kPlain;
   static constexpr Mode kMode = How;
   static constexpr int kGroups = Groups, kKeys = BlockKeys, kStages = Stages, kThreads = 128 * (Groups + 1);
   static constexpr int kProducerRegisters = Groups == 2 ? 40 : 32, kConsumerRegisters = Groups == 2 ? 232 : 160;
@@ -177,21 +179,27 @@ class Consumer {
     strip.start(p_, work, strip_index());
     const AttentionWork::Unmasked unmasked = work.unmasked(p_);
     const int first_key = work.first_block * Tile::kKeys;
-    const auto exponentiate = [&](bool first) {
+    const auto take_scores = [&](bool first) {
       pin(scores);
       release(shared_.key_ring, keys_);
       const bool frees_queries = Tile::kHoldsQueries ? first : key == first_key;
       arrive_if(frees_queries && threadIdx.x % 32 == 0, shared_.query_ring.empty);
+    };
+    // This wait stands under P V, as it takes time even if the keys are there. It also ends the basic block. Without
+    // it, ptxas moves the wait for P V ahead of the exponentials, and the two no longer overlap.
+    const auto await_next_keys = [&] {
+      if (key > first_key) acquire(shared_.keys, shared_.key_ring, keys_);
+    };
+    const auto exponentiate = [&] {
       strip.adjust(p_, scores, key);
       if (!unmasked.contains(key, Tile::kKeys)) strip.mask(p_, scores, key);
       softmax.update(scores, strip.to_log2(p_), corrections);
       pin(scores);
-      // The wait for the next keys stands here because it ends the basic block. Without it, ptxas moves the wait for
-      // P V ahead of the softmax, and the two no longer overlap.
-      if (key > first_key) acquire(shared_.keys, shared_.key_ring, keys_);
+      await_next_keys();
     };
     cute::warpgroup_wait<0>();
-    exponentiate(true);
+    take_scores(true);
+    exponentiate();
     to_operand<T>(scores, probabilities);
     clear_foreign_values(work.request.keys - key);
 
@@ -202,19 +210,36 @@ class Consumer {
       start_values<T>(probabilities, acquire(shared_.values, shared_.value_ring, values_), outputs);
       pass_turn();
       cute::warpgroup_wait<1>();
-      exponentiate(false);
-      cute::warpgroup_wait<0>();
-      pin(outputs);
-      release(shared_.value_ring, values_);
-      to_operand<T>(scores, probabilities);
-      rescale<Tile::kRescalesLazily>(outputs, corrections);
+      take_scores(false);
+      if constexpr (Tile::kRaisesLazily) {
+        // At a mask's edge a row may meet its first key, so finding the maxima is cheaper than doing the block twice.
+        bool rises = !unmasked.contains(key, Tile::kKeys);
+        corrections[0] = corrections[1] = 1;
+        if (rises) {
+          strip.mask(p_, scores, key);
+          softmax.raise(scores, strip.to_log2(p_), corrections);
+        }
+        await_next_keys();
+        finish_values(outputs);
+        rises |= softmax.update_lazily<T>(scores, strip.to_log2(p_), probabilities, corrections);
+        if (rises) rescale<false>(outputs, corrections);
+      } else {
+        exponentiate();
+        finish_values(outputs);
+        to_operand<T>(scores, probabilities);
+        rescale<Tile::kRescalesLazily>(outputs, corrections);
+      }
     }
 
     start_values<T>(probabilities, acquire(shared_.values, shared_.value_ring, values_), outputs);
+    finish_values(outputs);
+    store_strip<1>(p_, work, final_destination<T>(p_, work), strip_index(), softmax, outputs, 0, 1.f);
+  }
+
+  __device__ void finish_values(float (&outputs)[Values::kFeatures / 2]) {
     cute::warpgroup_wait<0>();
     pin(outputs);
     release(shared_.value_ring, values_);
-    store_strip<1>(p_, work, final_destination<T>(p_, work), strip_index(), softmax, outputs, 0, 1.f);
   }
 
   // Zeroes the values after the request's last key. TMA copies them, as it stops only at the tensor's end, and a NaN

@@ -37,28 +37,67 @@ struct Softmax {
   float maxima[2] = {-kInfinity, -kInfinity};
   float sums[2] = {};  // of this lane's keys only, until `finish`
 
-  // Turns logits into unnormalized probabilities, and says what to multiply the earlier output by.
+  // Raises the maxima to those of these logits, and says what to multiply the earlier output by. A lane has no say in
+  // the rows for which it `abstains`.
   template <int Count>
-  __device__ void update(float (&scores)[Count], float to_log2, float (&corrections)[2]) {
-    float largest[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}}, origins[2];
+  __device__ void raise(const float (&scores)[Count], float to_log2, float (&corrections)[2],
+                        const bool (&abstains)[2] = {}) {
+    float largest[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
 #pragma unroll
     for (int i = 4; i < Count; ++i) largest[row_of(i)][i % 2] = fmaxf(largest[row_of(i)][i % 2], scores[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float maximum = fmaxf(largest[row][0], largest[row][1]);
+      if (abstains[row]) maximum = -kInfinity;
       maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 1));
       maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 2));
-      maximum = fmaxf(maxima[row], __fmul_ru(maximum, to_log2));  // rounded up, so that no probability exceeds 1
-      origins[row] = origin(maximum);
+      maximum = fmaxf(maxima[row], __fmul_ru(maximum, to_log2));  // rounded up, so that its probability is at most 1
       corrections[row] = correction(maxima[row], maximum);
       maxima[row] = maximum;
       sums[row] *= corrections[row];
     }
+  }
+
+  // Turns logits into unnormalized probabilities, and gives the corrections.
+  template <int Count>
+  __device__ void update(float (&scores)[Count], float to_log2, float (&corrections)[2]) {
+    raise(scores, to_log2, corrections);
+    const float origins[] = {origin(maxima[0]), origin(maxima[1])};
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       scores[i] = exp2_approx(fmaf(scores[i], to_log2, -origins[row_of(i)]));
       sums[row_of(i)] += scores[i];
     }
+  }
+
+  // The same without looking for the maxima, which need only be close enough for float16 to hold the probabilities.
+  // If a sum shows an overflow, this raises them, multiplies the corrections by its own, does the block again and
+  // returns true.
+  template <class T, int Count>
+  __device__ bool update_lazily(const float (&scores)[Count], float to_log2, uint32_t (&probabilities)[Count / 8][4],
+                                float (&corrections)[2]) {
+    float added[2];
+    const auto exponentiate = [&](const float (&origins)[2]) {
+      float powers[Count];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        powers[i] = exp2_approx(fmaf(scores[i], to_log2, -origins[row_of(i)]));
+        added[row_of(i)] = key_of(i) == 0 ? powers[i] : added[row_of(i)] + powers[i];
+      }
+      to_operand<T>(powers, probabilities);
+    };
+    exponentiate(maxima);  // a maximum of -inf gives inf or NaN, and neither fits
+    constexpr float kLargestSum = 32768;
+    const bool fits[] = {added[0] <= kLargestSum, added[1] <= kLargestSum};
+    const bool overflows = __any_sync(~0u, !(fits[0] & fits[1]));
+    if (overflows) {
+      float own[2];
+      raise(scores, to_log2, own, fits);  // rows that fit stay, so that no row's bits depend on the rows beside it
+      corrections[0] *= own[0], corrections[1] *= own[1];
+      exponentiate({origin(maxima[0]), origin(maxima[1])});
+    }
+    sums[0] += added[0], sums[1] += added[1];
+    return overflows;
   }
 
   // Takes in the softmax of other keys, and says what to multiply the two outputs by.
