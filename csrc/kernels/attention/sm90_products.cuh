@@ -22,16 +22,18 @@ struct alignas(8 * kRowBytes) TmaTile {
 template <class T, int Width>
 struct AttentionAtoms;
 
-#define DQ_ATTENTION_ATOM(T, types, n)                                                      \
-  template <>                                                                               \
-  struct AttentionAtoms<T, n> {                                                             \
-    using Major = cute::SM90::GMMA::Major;                                                  \
-    using Keys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_SS<Major::K, Major::K>;     \
-    using HeldKeys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::K>; \
-    using Values = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::MN>;  \
+#define DQ_ATTENTION_ATOM(T, types, n)                                                           \
+  template <>                                                                                    \
+  struct AttentionAtoms<T, n> {                                                                  \
+    using Major = cute::SM90::GMMA::Major;                                                       \
+    using Keys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_SS<Major::K, Major::K>;          \
+    using HeldKeys = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::K>;      \
+    using Values = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_RS<Major::K, Major::MN>;       \
+    using SharedValues = cute::SM90::GMMA::MMA_64x##n##x16_F32##types##_SS<Major::K, Major::MN>; \
   };
 #define DQ_ATTENTION_ATOMS(n) DQ_ATTENTION_ATOM(f16, F16F16, n) DQ_ATTENTION_ATOM(bf16, BF16BF16, n)
 DQ_ATTENTION_ATOMS(32)
+DQ_ATTENTION_ATOMS(48)
 DQ_ATTENTION_ATOMS(64)
 DQ_ATTENTION_ATOMS(80)
 DQ_ATTENTION_ATOMS(96)
@@ -116,12 +118,17 @@ __device__ void start_keys(const Queries& queries, const Keys& keys, float (&sco
   cute::warpgroup_commit_batch();
 }
 
+// Values are read transposed. The descriptor's leading offset, which is otherwise an unused 1, must then be the
+// distance from one atom to the next.
+template <class Values>
+__device__ uint64_t transposed_descriptor(const Values& values) {
+  return swizzled_descriptor(values.atoms) + ((sizeof(values.atoms[0]) / 16 - 1) << 16);
+}
+
 template <class T, class Values>
 __device__ void start_values(uint32_t (&probabilities)[Values::kRows / 16][4], const Values& values,
                              float (&outputs)[Values::kFeatures / 2]) {
-  // Values are read transposed. The descriptor's leading offset, which is otherwise an unused 1, must then be the
-  // distance from one atom to the next.
-  const uint64_t v = swizzled_descriptor(values.atoms) + ((sizeof(values.atoms[0]) / 16 - 1) << 16);
+  const uint64_t v = transposed_descriptor(values);
   pin(probabilities);
   pin(outputs);
   cute::warpgroup_arrive();
@@ -130,6 +137,44 @@ __device__ void start_values(uint32_t (&probabilities)[Values::kRows / 16][4], c
     const uint32_t (&a)[4] = probabilities[step];
     issue<typename AttentionAtoms<T, Values::kFeatures>::Values>(outputs, true, a[0], a[1], a[2], a[3],
                                                                  v + step * kRowBytes);
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Probabilities that one warpgroup leaves in shared memory for others. Each 8 x 8 matrix is 128 consecutive bytes, so
+// they need no swizzle.
+template <int Keys>
+struct SharedProbabilities {
+  uint4 vectors[Keys / 8][64];  // each has 8 keys of one row
+
+  __device__ void write(const uint32_t (&operand)[Keys / 16][4]) {
+    const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
+#pragma unroll
+    for (int step = 0; step < Keys / 16; ++step) {
+      const uint32_t (&a)[4] = operand[step];
+      auto& to = reinterpret_cast<cute::uint128_t&>(vectors[2 * step + lane / 16][row]);
+      cute::SM90_U32x4_STSM_N::copy(a[0], a[1], a[2], a[3], to);
+    }
+    cutlass::arch::fence_view_async_shared();
+  }
+
+  // Like the address, a descriptor's distances are in units of 16 bytes.
+  __device__ uint64_t descriptor(int step) const {
+    constexpr uint64_t kEightRowsApart = 8ull << 32, kEightKeysApart = 64ull << 16;
+    return (kEightRowsApart | kEightKeysApart | (cute::cast_smem_ptr_to_uint(this) & 0x3ffff) >> 4) + step * 2 * 64;
+  }
+};
+
+template <class T, class Values>
+__device__ void start_values(const SharedProbabilities<Values::kRows>& probabilities, const Values& values,
+                             float (&outputs)[Values::kFeatures / 2]) {
+  const uint64_t v = transposed_descriptor(values);
+  pin(outputs);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < Values::kRows / 16; ++step) {
+    issue<typename AttentionAtoms<T, Values::kFeatures>::SharedValues>(outputs, true, probabilities.descriptor(step),
+                                                                       v + step * kRowBytes);
   }
   cute::warpgroup_commit_batch();
 }

@@ -1,12 +1,13 @@
 """Chooses an attention kernel, its tile and its grid from a call's shape and the device. Pure, and needs no GPU."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dqgemm.attention.call import MAX_SPLITS
 from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
+    DecodeTile,
     Mode,
-    MultistageTile,
     Tile,
     Variant,
     decode_tiles,
@@ -68,7 +69,7 @@ class AttentionPlan(NamedTuple):
         return self.tile.whole_step and one_tile and tokens <= DECODE_ROWS
 
 
-def first_that_fits(tiles: list[MultistageTile], variant: Variant, device: Device) -> MultistageTile:
+def first_that_fits(tiles: Sequence[DecodeTile], variant: Variant, device: Device) -> DecodeTile:
     return next(tile for tile in tiles if tile.shared_bytes(variant) <= device.shared_per_block)
 
 
@@ -151,7 +152,7 @@ def _plan_decode(workload: Workload, device: Device, hopper: bool) -> AttentionP
     return with_splits(tile, workload._replace(variant=variant), device, hopper)
 
 
-def with_splits(tile: MultistageTile, workload: Workload, device: Device, has_clusters: bool) -> AttentionPlan:
+def with_splits(tile: DecodeTile, workload: Workload, device: Device, has_clusters: bool) -> AttentionPlan:
     """The plan for a decode tile, with as many splits as give every SM its blocks."""
     whole = plan_with(tile, workload, device)
     if workload.packed_queries:

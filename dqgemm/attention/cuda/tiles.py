@@ -1,4 +1,4 @@
-"""What the attention kernels are compiled for, and their two families: a class for each, and the tiles it has."""
+"""What the attention kernels are compiled for, and their three families: a class for each, and the tiles it has."""
 
 import enum
 from typing import NamedTuple
@@ -177,7 +177,55 @@ class HopperTile(NamedTuple):
         return {"q": (pack, self.rows // pack), "k": (1, run), "v": (1, run)}
 
 
-Tile = MultistageTile | HopperTile
+class LatentTile(NamedTuple):
+    """Hopper's kernel for latent attention with many heads: one warpgroup scores the keys, and two mix the values."""
+
+    keys: int
+    stages: int = 4
+
+    @property
+    def splits(self) -> bool:
+        return True
+
+    @property
+    def whole_step(self) -> bool:
+        return False
+
+    @property
+    def rows(self) -> int:
+        return 64
+
+    @property
+    def threads(self) -> int:
+        return 3 * 128
+
+    def shared_bytes(self, variant: Variant) -> int:
+        last_of_queries, barriers_and_work = 2 * self.rows * ATOM_FEATURES, 2048
+        return 2 * self.stages * self.keys * variant.key_features + last_of_queries + barriers_and_work
+
+    def blocks_per_sm(self, variant: Variant, device: Device) -> int:
+        return 1
+
+    @property
+    def source(self) -> str:
+        return "attention/sm90_latent.cuh"
+
+    def entry(self, variant: Variant) -> str:
+        kind = (TYPES[variant.dtype], variant.key_features, variant.value_features, variant.mode.in_cpp)
+        return instance("sm90_latent", instance("LatentTile", *kind, *self), self.shared_bytes(variant))
+
+    def blocks(self, tiles: int, device: Device) -> int:
+        return tiles
+
+    def prefetch(self, variant: Variant, tiles: int, device: Device) -> tuple[int, int]:
+        return 0, 0
+
+    def tma_boxes(self, variant: Variant, pack: int) -> dict[str, tuple[int, int]]:
+        return {}
+
+
+DecodeTile = MultistageTile | LatentTile
+Tile = DecodeTile | HopperTile
 
 
 def hopper_tiles(variant: Variant) -> list[HopperTile]:
@@ -204,15 +252,15 @@ def prefill_tiles(variant: Variant, device: Device) -> list[MultistageTile]:
     return [MultistageTile(strips=1, warp_keys=warp_keys, warps_q=warps) for warp_keys, warps in sizes]
 
 
-def decode_tiles(variant: Variant, rows: int, hopper: bool, paired: bool = False) -> list[MultistageTile]:
+def decode_tiles(variant: Variant, rows: int, hopper: bool, paired: bool = False) -> list[DecodeTile]:
     """In order of preference, for `rows` query rows (queries times heads) to each KV head.
 
     Args:
         paired: a tile may take two KV heads.
     """
     if variant.key_features > WIDEST_FOR_ONE_WARP:
-        has_wgmma = hopper and rows > 16 and variant.values_in_keys
-        many = [MultistageTile(strips=1, warp_keys=64, warps_q=4, warps_f=2, wgmma=True)] if has_wgmma else []
+        latent = LatentTile(keys=64 if variant.key_features <= 320 else 48)  # four stages must fit
+        many: list[DecodeTile] = [latent] if hopper and rows > 16 and variant.values_in_keys else []
         few = MultistageTile(strips=1, warp_keys=32, warps_q=1, warps_f=4, resident=2)
         if rows > 16 and not variant.is_latent:  # prefill: the more rows share a block of keys, the fewer loads
             many = [MultistageTile(strips=1, warp_keys=keys, warps_q=4, warps_f=2) for keys in (32, 16)]

@@ -10,8 +10,8 @@ from dqgemm.attention.cuda.plan import MOST_DECODE_ROWS, first_that_fits
 from dqgemm.attention.cuda.tiles import (
     HALF_ROWS,
     WIDEST_FOR_ONE_WARP,
+    DecodeTile,
     Mode,
-    MultistageTile,
     Tile,
     Variant,
     bucket,
@@ -101,7 +101,7 @@ def model_kernels(
     mode = Mode.GENERAL if softcap else Mode.PLAIN
     paged = Variant(dtype, bucket(key_features), bucket(value_features or key_features), bits, paged=True, mode=mode)
 
-    def multistage(variant: Variant, tiles: list[MultistageTile]) -> Kernel:
+    def multistage(variant: Variant, tiles: Sequence[DecodeTile]) -> Kernel:
         return attention_kernel(variant, first_that_fits(tiles, variant, device))
 
     def decode(rows: int) -> list[Kernel]:
