@@ -23,7 +23,8 @@ from dqgemm.gemm.cuda.plan import tiles_for
 from dqgemm.gemm.cuda.rounding import rounded_type, rounding_kernel
 from dqgemm.quant.formats import WEIGHT_TYPES
 from dqgemm.runtime import compile_all, compile_kernel, toolchain, typical_device
-from tests.runtime.machine_code import instructions, is_miscompiled_copy, stalls_on_lookup
+from dqgemm.runtime.machine_code import has_miscompiled_copy, instructions
+from tests.runtime.machine_code import stalls_on_lookup
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_120"]
 ATTENTION = [
@@ -125,7 +126,7 @@ def check_builds(arch, jobs):
             faults.append(f"{kernel.entry}:\n{compiled.log}")
         if shared_bytes[kernel] + static > typical_device(arch).shared_per_block:
             faults.append(f"{kernel.entry} needs {shared_bytes[kernel] + static} bytes of shared memory")
-        if arch == "sm_90a" and any(map(is_miscompiled_copy, instructions(compiled))):
+        if arch == "sm_90a" and has_miscompiled_copy(compiled):
             faults.append(f"{kernel.entry} has an illegal LDGSTS from NVRTC {compiled.compiler}")
     assert not faults, "\n".join(faults)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from dqgemm.runtime import cache, helper, toolchain
 from dqgemm.runtime.kernel import Compiled, CompileError, Kernel
+from dqgemm.runtime.machine_code import has_miscompiled_copy
 from dqgemm.runtime.nvrtc import END_OF_PRECOMPILED
 from dqgemm.runtime.sources import digest, included_by
 
@@ -122,6 +123,8 @@ def _build(kernel: Kernel, arch: str, request: _Request) -> Compiled:
         flags.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips ptxas, whose report we check
     start = time.perf_counter()
     compiled = Compiled(*helper.run(request.text, kernel.entry, flags), compiler.version)
+    if compiled.cubin and arch.startswith("sm_90") and has_miscompiled_copy(compiled):
+        compiled = Compiled(*helper.run(request.text, kernel.entry, [*flags, "-DDQ_NO_COPY_HINT"]), compiler.version)
     if not compiled.cubin:
         raise CompileError(f"could not compile {kernel.entry} for {arch}:\n{compiled.log}")
     if changed := included_by(request.text, (toolchain.SOURCES,)).changed_files():

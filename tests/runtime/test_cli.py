@@ -23,6 +23,7 @@ def requests(monkeypatch):
         return [Kernel("fill.cuh", "fill<0>"), Kernel("fill.cuh", "fill<1>")]
 
     monkeypatch.setattr(variants, "kernels", kernels)
+    monkeypatch.setattr(variants, "routed_kernels", lambda *_: [])
     monkeypatch.setattr(experts, "kernels", lambda dtypes: [])
     return requests
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dqgemm.runtime import CompileError, Kernel, compile_all, compile_kernel, compiler, toolchain
-from tests.runtime.machine_code import instructions
+from dqgemm.runtime.machine_code import instructions
 
 FILL = Kernel("fill.cuh", "fill<0>")
 ATOMS = str(Path(__file__).parent / "atoms.cuh")
@@ -94,6 +94,15 @@ def test_a_precompiled_header_is_used_and_changes_no_instruction(sandbox, monkey
     without = compile_kernel(FILL, "sm_80")
     assert ["parsed" in compiled.log for compiled in (with_header, without)] == [False, True]
     assert instructions(with_header) == instructions(without) != []
+
+
+def test_a_miscompiled_copy_is_compiled_again_without_its_hint(sandbox, monkeypatch):
+    (sandbox.sources / "value.cuh").write_text(
+        "#ifndef DQ_NO_COPY_HINT\n#warning hinted\n#endif\nconst int kValue = 1;\n"
+    )
+    assert "hinted" in compile_kernel(FILL, "sm_90a").log
+    monkeypatch.setattr(compiler, "has_miscompiled_copy", lambda compiled: True)
+    assert "hinted" not in compile_kernel(Kernel("fill.cuh", "fill<1>"), "sm_90a").log
 
 
 def test_the_compiler_is_in_the_key(sandbox, monkeypatch):

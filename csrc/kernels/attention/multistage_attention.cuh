@@ -64,7 +64,6 @@ __device__ void start_stage(KeyLoader<Tile>& loader, char* shared, int slot, boo
 template <class Tile>
 __device__ void await_stage(bool first) {
   cute::cp_async_wait<Tile::kStages - 2>();
-  WarpAttention<Tile>::publish_stage();
   // A warp that reads only the keys that it loaded waits for the other warps just once, for the queries.
   if (Tile::kWarpsK == Tile::kWarps && !first) __syncwarp();
   else __syncthreads();

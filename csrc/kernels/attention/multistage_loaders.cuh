@@ -30,7 +30,7 @@ __device__ void prefetch_keys(const Attention& p, const AttentionWork& work) {
 template <class Tile>
 class KeyLoader {
   static constexpr int kRowLanes = Tile::Keys::kAtomVectors, kRowsAtOnce = 32 / kRowLanes;
-  static constexpr int kWarpRows = cute::max(Tile::kKeys / Tile::kLoadingWarps, kRowsAtOnce);
+  static constexpr int kWarpRows = cute::max(Tile::kKeys / Tile::kWarps, kRowsAtOnce);
   static_assert(kWarpRows <= 32 && kWarpRows % kRowsAtOnce == 0);
 
  public:

@@ -23,7 +23,7 @@ struct Variant {
 // A tile of two KV heads takes them for one head of twice the features, in which a query is zero outside its own half.
 // An int4 row then fills a cache line, and the rows that a half tile has to spare save half of the softmax's work.
 template <class Variant, int Strips, int WarpKeys, int WarpsQ, int WarpsK, int WarpsF, int Stages, int Resident,
-          bool Wgmma, bool Half, int KvHeads>
+          bool Half, int KvHeads>
 struct AttentionTile : Variant {
   using V = Variant;
   static_assert(WarpsF == 1 || (WarpsK == 1 && Strips == 1 && !V::kQuantized));
@@ -36,12 +36,11 @@ struct AttentionTile : Variant {
   static constexpr int kWarps = WarpsQ * WarpsK * WarpsF, kThreads = 32 * kWarps, kStages = Stages,
                        kResident = Resident;
   static constexpr int kRows = 16 * Strips * WarpsQ, kKeys = WarpKeys * WarpsK;
-  static constexpr int kLoadingWarps = Wgmma ? 4 : kWarps;
-  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1, kWgmma = Wgmma;
-  static constexpr bool kStreams = kSplits && (WarpsQ == 1 || Wgmma);  // it is for decoding, which reads a key once
-  static constexpr bool kRescalesLazily = kSplits;  // decoding has long rows, whose maxima seldom rise
-  static constexpr bool kHalf = Half;               // only the first 8 rows are used, so the others need no arithmetic
-  static constexpr bool kWholeStep = WarpsK > 1;    // the kernel can also append new keys, and merge splits
+  static constexpr bool kSplits = WarpsK > 1 || WarpsF > 1;
+  static constexpr bool kStreams = kSplits && WarpsQ == 1;  // it is for decoding, which reads a key once
+  static constexpr bool kRescalesLazily = kSplits;          // decoding has long rows, whose maxima seldom rise
+  static constexpr bool kHalf = Half;             // only the first 8 rows are used, so the others need no arithmetic
+  static constexpr bool kWholeStep = WarpsK > 1;  // the kernel can also append new keys, and merge splits
 
   using Queries = AtomTile<kRows, 2 * kKeyFeatures>;
   using Keys = AtomTile<kKeys, kKeyFeatures * V::kBits / 8>;
@@ -54,9 +53,9 @@ struct AttentionTile : Variant {
   static constexpr int kStageBytes =
       ceil_div(kValueScalesAt + V::scale_groups(kValueFeatures) * kScaleBytes, kRowBytes) * kRowBytes;
 
-  // Warps that divide the features exchange partial scores, or with wgmma 16-bit probabilities and a softmax's state.
+  // Warps that divide the features exchange partial scores.
   static constexpr int kExchangeAt = Queries::kBytes + Stages * kStageBytes;
-  static constexpr int kExchangeBytes = Wgmma ? 128 * (WarpKeys + 16) : WarpsF > 1 ? kThreads * 2 * WarpKeys : 0;
+  static constexpr int kExchangeBytes = WarpsF > 1 ? kThreads * 2 * WarpKeys : 0;
   static constexpr int kAssignmentBytes = 128, kSharedBytes = kExchangeAt + kExchangeBytes + kAssignmentBytes;
 
   // Which of the tile's KV heads a query head uses.

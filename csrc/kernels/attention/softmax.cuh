@@ -100,18 +100,6 @@ struct Softmax {
     return overflows;
   }
 
-  // Takes in the softmax of other keys, and says what to multiply the two outputs by.
-  __device__ void absorb(const Softmax& other, float (&own_factors)[2], float (&other_factors)[2]) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float maximum = fmaxf(maxima[row], other.maxima[row]);
-      own_factors[row] = correction(maxima[row], maximum);
-      other_factors[row] = correction(other.maxima[row], maximum);
-      maxima[row] = maximum;
-      sums[row] = sums[row] * own_factors[row] + other.sums[row] * other_factors[row];
-    }
-  }
-
   // Gives the factor that normalizes a row's output, and the row's log-sum-exp: 0 and -inf for a row without keys.
   // A sink of -inf means no sink.
   __device__ void finish(int row, float sink, float& factor, float& lse) const {

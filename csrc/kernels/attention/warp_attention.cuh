@@ -20,9 +20,6 @@ class WarpAttention {
     for (int i = 0; i < Tile::kStrips; ++i) strips_[i].start(p, work, strip(i));
   }
 
-  // ldmatrix sees what cp.async wrote without a fence. The wgmma version of this class needs one.
-  static __device__ void publish_stage() {}
-
   // Attends to the block of keys in `stage`. `load_ahead` starts the copies for a later block.
   template <class Load>
   __device__ void attend(const char* stage, int block, Load load_ahead) {

@@ -26,10 +26,12 @@ __device__ void copy_or_zero(void* shared, const void* global, bool in_bounds) {
   }
 }
 
-// Likewise, for bytes that are read once: they should not push anything else out of L2. The ptxas of CUDA 13.1 to 13.3
-// can take this hint from a register that it never set, which is an illegal instruction, so those get a plain copy.
+// Likewise, for bytes that are read once: they should not push anything else out of L2. ptxas can make an illegal
+// instruction of this hint. CUDA 13.1 to 13.3 often do, and so get a plain copy. With any other version,
+// dqgemm/runtime/compiler.py looks for that instruction, and then compiles again with DQ_NO_COPY_HINT.
 __device__ inline void stream_or_zero(void* shared, const void* global, bool in_bounds) {
-#if __CUDA_ARCH__ == 900 && !(__CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ >= 1 && __CUDACC_VER_MINOR__ <= 3)
+#if __CUDA_ARCH__ == 900 && !defined(DQ_NO_COPY_HINT) && \
+    !(__CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ >= 1 && __CUDACC_VER_MINOR__ <= 3)
   asm volatile(
       "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, "
       "%3;}" ::"r"(cute::cast_smem_ptr_to_uint(shared)),

@@ -8,6 +8,7 @@ from dqgemm.attention.cuda.tiles import (
     WIDEST_FOR_ONE_WARP,
     DecodeTile,
     Mode,
+    MultistageTile,
     Tile,
     Variant,
     decode_tiles,

@@ -61,7 +61,6 @@ class MultistageTile(NamedTuple):
     warps_f: int = 1
     stages: int = 2
     resident: int = 1  # blocks that an SM is sure to have registers for
-    wgmma: bool = False  # Hopper's multiplications, for latent attention
     half: bool = False  # only the first 8 rows are used
     kv_heads: int = 1  # adjacent ones, which it reads as one wider head
 
@@ -95,7 +94,7 @@ class MultistageTile(NamedTuple):
 
         key_features, value_features = self.kv_heads * variant.key_features, self.kv_heads * variant.value_features
         stage = rows_and_scales(key_features) + (0 if variant.values_in_keys else rows_and_scales(value_features))
-        exchange = 128 * (self.keys + 16) if self.wgmma else 2 * self.threads * self.warp_keys * (self.warps_f > 1)
+        exchange = 2 * self.threads * self.warp_keys * (self.warps_f > 1)
         return (
             2 * 16 * self.strips * self.warps_q * key_features
             + self.stages * ceil_div(stage, 128) * 128
@@ -108,7 +107,7 @@ class MultistageTile(NamedTuple):
 
     @property
     def source(self) -> str:
-        return "attention/sm90_latent.cuh" if self.wgmma else "attention/multistage_attention.cuh"
+        return "attention/multistage_attention.cuh"
 
     def entry(self, variant: Variant) -> str:
         dtype, key_features, value_features, bits, values_in_keys, paged, mode = variant
@@ -120,7 +119,7 @@ class MultistageTile(NamedTuple):
 
     def prefetch(self, variant: Variant, tiles: int, device: Device) -> tuple[int, int]:
         """The blocks that start while the previous kernel still runs, and the keys that each brings to L2 meanwhile."""
-        if not self.splits or self.wgmma or device.capability < 90:
+        if not self.splits or device.capability < 90:
             return 0, 0
         blocks = min(tiles, device.sm_count * self.blocks_per_sm(variant, device))
         features = variant.key_features + (0 if variant.values_in_keys else variant.value_features)
