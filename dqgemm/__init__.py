@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from dqgemm.integrations.transformers.export import export as export
     from dqgemm.integrations.transformers.pretrained import from_pretrained as from_pretrained
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Decoder",
