@@ -71,6 +71,7 @@ def write_model(folder: Path, sizes: dict[str, int], device: str = "cuda") -> No
 def start_engine(folder: Path, options: dict[str, Any]) -> None:
     global _engine
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine ends with this process
+    os.environ["VLLM_CACHE_ROOT"] = tempfile.mkdtemp(dir=folder)
     from vllm import LLM
 
     _engine = LLM(str(folder), **ENGINE, **options)

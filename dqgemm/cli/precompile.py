@@ -28,8 +28,9 @@ from dqgemm.decoder.sampler import SAMPLE
 from dqgemm.decoder.support import why_unfused
 from dqgemm.experts import kernels as experts_kernels
 from dqgemm.gemm.cuda import linked, resident, variants
-from dqgemm.quant.formats import WEIGHT_TYPES
-from dqgemm.runtime import cache, ceil_div, compile_all, compiler, device_facts, typical_device
+from dqgemm.nn import QuantExperts, QuantLinear
+from dqgemm.quant.formats import WEIGHT_TYPES, Codec
+from dqgemm.runtime import Device, Kernel, cache, ceil_div, compile_all, compiler, device_facts, typical_device
 from dqgemm.runtime.compiler import Job
 from dqgemm.runtime.device import arch_name
 from dqgemm.warmup import module_kernels
@@ -95,8 +96,7 @@ def format_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job
         if arguments.head_size:
             kernels += attention_variants.kernels(arch, dtypes, arguments.head_size, arguments.kv_bits)
             kernels += [*decoder_kernels.kernels(dtypes), SAMPLE]
-            kernels += linked.kernels(typical_device(arch), dtypes, codecs)
-            kernels += resident.kernels(typical_device(arch), dtypes, codecs)
+            kernels += step_gemms(typical_device(arch), dtypes, codecs)
         yield from ((kernel, arch) for kernel in kernels)
 
 
@@ -105,10 +105,18 @@ def model_jobs(arguments: argparse.Namespace, archs: list[str]) -> Iterator[Job]
     for model in stand_ins(arguments):
         kv_bits = [] if why_unfused(model, max_length=1) else arguments.kv_bits
         networks = [Network(model, 1, 1, None if bits == 16 else bits) for bits in kv_bits]
+        codecs = [module.packed.format.codec for module in model.modules() if isinstance(module, QuantLinear)]
+        codecs += [module.mixture.down.format.codec for module in model.modules() if isinstance(module, QuantExperts)]
         for device in map(typical_device, archs):
             kernels = [kernel for module in model.modules() for kernel in module_kernels(module, model.dtype, device)]
             kernels += (kernel for network in networks for kernel in network.kernels(device))
+            kernels += step_gemms(device, [model.dtype], list(dict.fromkeys(codecs))) if networks else []
             yield from ((kernel, device.arch) for kernel in (*kernels, SAMPLE))
+
+
+def step_gemms(device: Device, dtypes: list[torch.dtype], codecs: list[Codec]) -> list[Kernel]:
+    """All the GEMMs of a fused step. Which of them a model takes depends on how many SMs its GPU has."""
+    return [*linked.kernels(device, dtypes, codecs), *resident.kernels(device, dtypes, codecs)]
 
 
 def stand_ins(arguments: argparse.Namespace) -> Iterator[Any]:

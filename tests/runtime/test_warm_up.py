@@ -72,7 +72,8 @@ def needed(model, kv_bits=None):
     device = typical_device("sm_90a")
     kernels = {kernel for module in model.modules() for kernel in warmup.module_kernels(module, model.dtype, device)}
     if (decoder := dqgemm.Decoder(model, 1, 8, kv_bits=kv_bits)).is_fused:
-        kernels.update(decoder._runner.network.kernels(device))
+        for sm_count in (78, 114, 132):
+            kernels.update(decoder._runner.network.kernels(device._replace(sm_count=sm_count)))
     return kernels | {SAMPLE}
 
 
@@ -80,15 +81,15 @@ def test_precompile_a_float_model(precompiled, tmp_path):
     float_checkpoint(tmp_path / "model")
     model = dqgemm.from_pretrained(tmp_path / "model", bits=8, group_size=32, symmetric=True, dtype=torch.bfloat16)
     options = ["--bits", "8", "--group-size", "32", "--symmetric", "--kv-bits", "4"]
-    assert precompiled(tmp_path / "model", *options) == needed(model, kv_bits=4)
+    assert precompiled(tmp_path / "model", *options) >= needed(model, kv_bits=4)
 
 
 def test_precompile_follows_a_model_s_input_bits(precompiled, tmp_path):
     plain = dqgemm.from_pretrained(float_checkpoint(tmp_path / "float"), dtype=torch.bfloat16)
     model = dqgemm.from_pretrained(tmp_path / "float", input_bits=8, dtype=torch.bfloat16)
     model.save_pretrained(tmp_path / "saved")
-    assert precompiled(tmp_path / "saved") == precompiled(tmp_path / "float", "--input-bits", 8) == needed(model)
-    assert precompiled(tmp_path / "saved", "--input-bits", 16) == needed(plain) < needed(model)
+    assert precompiled(tmp_path / "saved") == precompiled(tmp_path / "float", "--input-bits", 8) >= needed(model)
+    assert needed(plain) <= precompiled(tmp_path / "saved", "--input-bits", 16) < precompiled(tmp_path / "saved")
 
 
 @pytest.mark.parametrize("name", ["act-order", "awq", "mixture"])
