@@ -69,3 +69,8 @@ def test_plans_can_run(workload, arch):
 def test_large_clusters_leave_some_room(batch, cluster):
     workload = Workload(Variant(torch.bfloat16, 128, 128), batch, 32, 4, 1, 0, 1024, ragged=True)
     assert plan(workload, typical_device("sm_90a")).cluster == cluster
+
+
+def test_a_wide_prefill_that_fills_the_gpu_is_not_split():
+    workload = Workload(Variant(torch.bfloat16, 512, 512), 64, 16, 8, 256, 0, max_keys=4096, ragged=True)
+    assert plan(workload, typical_device("sm_90a")).slots == 0

@@ -166,7 +166,9 @@ def with_splits(tile: DecodeTile, workload: Workload, device: Device, has_cluste
 
     blocks = ceil_div(min(workload.max_keys, workload.left + workload.max_queries), tile.keys)
     most = min(workload.most_splits or MAX_SPLITS, blocks, target if workload.ragged else target // workload.batch)
-    if most <= 1 or workload.batch > MOST_BALANCED:
+    # A prefill that fills the GPU gains nothing from splits, and its float32 parts would take gigabytes.
+    is_full_prefill = workload.max_queries * workload.group > MOST_DECODE_ROWS and workload.batch >= target
+    if most <= 1 or workload.batch > MOST_BALANCED or is_full_prefill:
         return whole
     if has_clusters and tile.whole_step and workload.max_queries == 1:
         cluster = 1 << (max(1, min(most, target // workload.batch, MOST_CLUSTER_SPLITS)).bit_length() - 1)
