@@ -121,10 +121,13 @@ __device__ void merge_row(const Merge& p, Parts parts, ResultRows result, unsign
   merged.store(static_cast<Out*>(p.out) + result.in_output(p.heads, token, head) * p.features + feature);
 }
 
+// The compiler needs more registers for the same code on GPUs after Hopper.
+constexpr int kResidentMerges = __CUDA_ARCH__ > 900 ? 3 : 4;
+
 // A block takes the same row of every `step`th request. Most requests of a large batch have nothing to merge, and
 // starting blocks for each would take longer than all the merging.
 template <class In, class Out, int Width>
-__global__ void __launch_bounds__(32 * kMostMergeWarps) merge(const __grid_constant__ Merge p) {
+__global__ void __launch_bounds__(32 * kMostMergeWarps, kResidentMerges) merge(const __grid_constant__ Merge p) {
   admit_next_kernel();
   const unsigned slot_rows = p.queries * p.heads, step = gridDim.x / slot_rows, within = blockIdx.x % slot_rows;
   const unsigned first = blockIdx.x / slot_rows, token = within / p.heads, head = within % p.heads;
