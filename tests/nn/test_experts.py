@@ -163,7 +163,7 @@ def test_gradients_reach_the_tokens_and_the_router(layer, device, compiled):
     exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
     wanted = torch.autograd.grad(expected(layer, exact[0], index, exact[1]), exact, grad.double())
     for got, reference in zip(torch.autograd.grad(run(x, index, weights), leaves, grad), wanted, strict=True):
-        assert_close(got, reference, roundings=2)
+        assert_close(got.to(x.dtype), reference, roundings=2)  # the backward pass multiplies in the tokens' dtype
 
 
 def test_compiles_with_dynamic_shapes(layer, device):
