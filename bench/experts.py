@@ -108,7 +108,7 @@ def measure(block: Block, args: argparse.Namespace, device: str = "cuda") -> Ite
         input_types = INPUT_TYPES.values() if args.input_bits == 8 else ()
         rounded = [reference(x, ours, index, weights, each)[-1] for each in input_types]
         calls = [partial(run_experts, x, each, index, weights) for each in our_blocks * 2]
-        entries[OURS] = Entry(calls, result, rounded)
+        entries[OURS] = Entry(calls, result, rounded, roundings=2 if rounded else 1)
         used = len(index.unique())
         yield {"tokens": tokens, "experts_used": used, "bytes": used * expert_bytes, "us": race(entries)}
 

@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     calls: Sequence[Call]
     expected: Tensor
     also_right: Sequence[Tensor] = ()  # for a contender that may or may not round its activations
+    roundings: int = 1  # GEMMs in a row that may round them: a tiny error of the first moves some of the second's codes
 
 
 def attempt(name: str, work: Callable[[], T]) -> T | None:
@@ -49,14 +50,14 @@ def build_copies(name: str, make: Callable[[], T], copies: int) -> list[T]:
     return attempt(name, lambda: [make() for _ in range(copies)]) or []
 
 
-def check(got: Tensor, *right: Tensor) -> None:
+def check(got: Tensor, *right: Tensor, roundings: int = 1) -> None:
     """Tells a wrong result from one that was rounded differently. The tests are the judge of accuracy."""
 
     def distance(expected: Tensor) -> float:
         errors = (got.float().reshape(expected.shape) - expected).norm(dim=-1)
         return (errors.max() / expected.float().norm(dim=-1).mean()).item()
 
-    if not (error := min(map(distance, right))) < MAX_ERROR:
+    if not (error := min(map(distance, right))) < MAX_ERROR * roundings:
         raise ValueError(f"wrong result, relative error {error:.3g}")
 
 
@@ -81,7 +82,7 @@ def capture(entry: Entry, between: Call | None = None) -> torch.cuda.CUDAGraph:
                 between()
     got.fill_(math.nan)
     graph.replay()
-    check(got, entry.expected, *entry.also_right)
+    check(got, entry.expected, *entry.also_right, roundings=entry.roundings)
     return graph
 
 
@@ -117,7 +118,7 @@ def race_on_host(entries: Mapping[str, Entry], rounds: int = ROUNDS) -> dict[str
     """Like `race`, for work on the CPU."""
 
     def checked(entry: Entry) -> Callable[[], float]:
-        check(entry.calls[0](), entry.expected, *entry.also_right)
+        check(entry.calls[0](), entry.expected, *entry.also_right, roundings=entry.roundings)
         return partial(time_host, entry.calls)
 
     timers = {name: attempt(name, partial(checked, entry)) for name, entry in entries.items()}

@@ -66,7 +66,7 @@ def shape_of(launched):
 def test_stream(gpu, monkeypatch):
     plan = GemmPlan(stream.StreamTile(32, 64, 2, teams_n=2, teams_k=1), splits=4, stages=5)
     (launched,), (x, _, _), fields = gated_linear(gpu, monkeypatch, plan, tokens=75)
-    own = {"tile_tokens": 25, "channel_tiles": 11, "prefetch_steps": 8, "evict_weights": 0}
+    own = {"tile_tokens": 25, "channel_tiles": 11, "prefetch_steps": 5, "evict_weights": 0}
     assert launched.arguments == fields | own
     assert shape_of(launched) == ((11 * 3 * 4, 1), 288, 4, 5 * (17 * 1024 + 16))
     assert launched.maps == [matrix_map(x, 25)]
@@ -127,7 +127,7 @@ def test_multistage_and_its_reduction(gpu, monkeypatch):
     monkeypatch.setattr(torch, "empty", empty_on_any_device)
     plan = GemmPlan(multistage.MultistageTile(16, 32, 2, teams_n=4, teams_k=2), splits=8, stages=3)
     (multiply, reduce), _, fields = gated_linear(gpu, monkeypatch, plan, tokens=13)
-    own = {"tile_tokens": 13, "channel_tiles": 11, "prefetch_steps": 7, "evict_weights": 1}
+    own = {"tile_tokens": 13, "channel_tiles": 11, "prefetch_steps": 5, "evict_weights": 1}
     assert multiply.arguments == reduce.arguments == fields | own | pointers(workspace=workspace)
     assert asked == [(11 * 8 * 16 * 128, F32, AMPERE)]
     assert shape_of(multiply) == ((11 * 8, 1), 256, 1, 3 * 25 * 1024)
@@ -229,7 +229,7 @@ def test_experts(gpu, monkeypatch, weights_on_input):
     assert down == both | weight_pointers(mixture.down) | pointers(bias=mixture.down_bias) | {
         "x": hidden, "out": results, "x_stride": 128, "x_columns": 128, "out_stride": 320, "width": 320, "panels": 5,
         "chunks": 2, "records_per_panel": 2, "bias_type": BFLOAT16, "bias_width": HIDDEN, "activation": 0,
-        "gated": 0, "gate": PLAIN_GATE, "wide_output": 1, "channel_tiles": 3, "stages": 1, "prefetch_steps": 11,
+        "gated": 0, "gate": PLAIN_GATE, "wide_output": 1, "channel_tiles": 3, "stages": 1, "prefetch_steps": 8,
     }  # fmt: skip
     assert combine == pointers(choices=index, out=out) | {
         "results": results, "places": places, "weights": after, "format": format, "stride": 320, "width": HIDDEN,

@@ -13,8 +13,8 @@ from dqgemm.runtime import Device, Struct, bind_kernel, device_facts
 from dqgemm.runtime.names import FLOAT_TYPES
 
 # A kernel prefetches a share of its weights to L2 while the kernel before it still runs. The idle time between two
-# kernels is enough for 3 MB. Prefetching more slows the kernel before, which only a large weight repays.
-PREFETCH_BYTES, PREFETCH_SHARE = (3e6, 8e6), 0.35
+# kernels is enough for 2 MB. More delays the real loads, which only a large weight repays.
+PREFETCH_BYTES, PREFETCH_SHARE = (2e6, 5e6), 0.25
 
 
 class Binding(NamedTuple):
