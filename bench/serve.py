@@ -77,6 +77,12 @@ def start_engine(folder: Path, options: dict[str, Any]) -> None:
     _engine = LLM(str(folder), **ENGINE, **options)
 
 
+def stop_engines() -> None:
+    """An engine's process can take long to end by itself."""
+    for process in multiprocessing.active_children():
+        process.kill()
+
+
 def time_generate(batch: int, new_tokens: int) -> float:
     """Seconds."""
     from vllm import SamplingParams
@@ -101,6 +107,7 @@ def measure(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
     with ExitStack() as stack:
         spawn, size = multiprocessing.get_context("spawn"), {"max_num_seqs": max(args.batches)}
         engines = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in args.only}
+        stack.callback(stop_engines)
         for started in [
             engine.submit(start_engine, folder, CONTENDERS[name] | size) for name, engine in engines.items()
         ]:
