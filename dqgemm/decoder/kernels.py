@@ -10,7 +10,7 @@ from dqgemm import _C
 from dqgemm.decoder.families import Family
 from dqgemm.experts.router import Router as Router  # pickles from release 0.1 name it here
 from dqgemm.gemm.cpu import matrix_fields
-from dqgemm.runtime import Device, Int64, Kernel, Struct, bind_kernel, ceil_div, current_stream, plan_cache
+from dqgemm.runtime import Device, Int64, Kernel, Struct, addresses, bind_kernel, ceil_div, current_stream, plan_cache
 from dqgemm.runtime.names import TYPES, instance
 
 VECTOR = 8  # elements in a load; widths and strides are multiples of it
@@ -42,7 +42,7 @@ class Norm(NamedTuple):
             return out
         index = x.get_device()
         launch = _bind_norm(x.dtype, len(x), *self.gain.shape, x.stride(0), out.stride(0), self.epsilon, index)
-        pointers = (0 if tensor is None else tensor.data_ptr() for tensor in (x, addend, self.gain, out))
+        pointers = addresses(x, addend, self.gain, out)
         launch(current_stream(index), *pointers)
         return out
 

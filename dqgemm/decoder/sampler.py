@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dqgemm import _C
 from dqgemm.decoder.graphs import capture_lock
-from dqgemm.runtime import Kernel, Struct, bind_kernel, ceil_div, current_stream, device_facts, plan_cache
+from dqgemm.runtime import Kernel, Struct, addresses, bind_kernel, ceil_div, current_stream, device_facts, plan_cache
 from dqgemm.runtime.clusters import cluster_size
 from dqgemm.runtime.names import FLOAT_TYPES
 
@@ -91,7 +91,7 @@ class Sampler:
             with capture_lock:
                 self.delays.exponential_()
         index, tensors = logits.get_device(), (logits.contiguous(), self.delays, self.scores, self.is_seen)
-        pointers = (0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, self.tokens, self.host_tokens))
+        pointers = addresses(*tensors, self.tokens, self.host_tokens)
         _bind_sampler(self.rules, logits.dtype, *logits.shape, index)(current_stream(index), *pointers)
         return self.tokens
 

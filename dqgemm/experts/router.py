@@ -8,7 +8,7 @@ from torch import Tensor
 from dqgemm import _C
 from dqgemm.experts.kernels import Routing, router_kernel
 from dqgemm.gemm.cuda.resident import Unnormed
-from dqgemm.runtime import bind_kernel, ceil_div, current_stream, device_facts, plan_cache
+from dqgemm.runtime import addresses, bind_kernel, ceil_div, current_stream, device_facts, plan_cache
 from dqgemm.runtime.clusters import cluster_size
 
 VECTOR = 8  # elements in a load; the width is a multiple of it
@@ -44,8 +44,7 @@ class Router(NamedTuple):
         index, weights = x.get_device(), x.new_empty(len(x), self.top_k, dtype=torch.float32)
         choices = x.new_empty(weights.shape, dtype=torch.int32)
         launch = _bind_router(x.dtype, len(x), *self.weight.shape, self.top_k, self.normalized, epsilon, index)
-        tensors = x, gain, self.weight, self.bias, normed, choices, weights
-        launch(current_stream(index), *(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
+        launch(current_stream(index), *addresses(x, gain, self.weight, self.bias, normed, choices, weights))
         return choices, weights
 
 

@@ -5,6 +5,7 @@ from dqgemm.runtime.compiler import compile_kernel
 from dqgemm.runtime.device import Device, device_facts, load, typical_device
 from dqgemm.runtime.kernel import Compiled, CompileError, Kernel
 from dqgemm.runtime.launch import (
+    addresses,
     bind_kernel,
     ceil_div,
     clear_plans,
@@ -22,6 +23,7 @@ __all__ = [
     "Int64",
     "Kernel",
     "Struct",
+    "addresses",
     "bind_kernel",
     "ceil_div",
     "clear_plans",

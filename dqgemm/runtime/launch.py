@@ -25,6 +25,11 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    """As a launch takes them: 0 for a tensor that is absent."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def in_green_context(index: int) -> bool:
     """Whether the current stream is confined to a part of the GPU's SMs."""
     return _C.is_green(current_stream(index))

@@ -1,6 +1,5 @@
 """Attention on NVIDIA GPUs: an append, the attention itself and a merge, each only if needed, chained on one stream."""
 
-from collections.abc import Iterable
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -16,7 +15,15 @@ from dqgemm.attention.cuda.signature import NewRows, Signature, new_rows_of, sig
 from dqgemm.attention.cuda.tiles import Mode, Variant
 from dqgemm.attention.cuda.variants import model_kernels
 from dqgemm.attention.results import probabilities_shape
-from dqgemm.runtime import compile_ahead, compiles_ahead, current_stream, device_facts, plan_cache, wants_multistage
+from dqgemm.runtime import (
+    addresses,
+    compile_ahead,
+    compiles_ahead,
+    current_stream,
+    device_facts,
+    plan_cache,
+    wants_multistage,
+)
 
 # These take tensors by name, and give them in the order of the kernel's pointers.
 _for_attention, _for_merge = itemgetter(*ATTENTION_POINTERS), itemgetter(*MERGE_POINTERS)
@@ -85,7 +92,7 @@ def attend(
         "sin": rotary.sin if rotary else None,
     }
 
-    stream, pointers = current_stream(index), _addresses(_for_attention(tensors))
+    stream, pointers = current_stream(index), addresses(*_for_attention(tensors))
     if steps.append:
         rotated = q.new_empty(q.shape) if rotary else q
         steps.append(stream, rotated.data_ptr(), *pointers)
@@ -94,7 +101,7 @@ def attend(
             pointers[position] = 0
     steps.attend(stream, *pointers)
     if steps.merge:
-        steps.merge(stream, *_addresses(_for_merge(tensors)))
+        steps.merge(stream, *addresses(*_for_merge(tensors)))
     if steps.probabilities:
         steps.probabilities(stream, *pointers)
 
@@ -109,12 +116,8 @@ def merge(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse, index = outputs.new_empty(outputs.shape[1:]), lses.new_empty(lses.shape[1:]), outputs.get_device()
     launch = _prepare_merge(out.dtype, len(outputs), lse.numel(), out.shape[-1], index)
     tensors = {"partial_out": outputs, "partial_lse": lses, "parts": None, "out": out, "lse": lse, "q_offsets": None}
-    launch(current_stream(index), *_addresses(_for_merge(tensors)))
+    launch(current_stream(index), *addresses(*_for_merge(tensors)))
     return out, lse
-
-
-def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 @plan_cache

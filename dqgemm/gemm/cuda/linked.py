@@ -19,7 +19,16 @@ from dqgemm.gemm.cuda.tile import GemmPlan, Launcher
 from dqgemm.quant import PackedWeight, WeightFormat
 from dqgemm.quant.formats import Codec
 from dqgemm.quant.layout import CHUNK_COLUMNS, PANEL_ROWS
-from dqgemm.runtime import Device, Kernel, ceil_div, current_stream, device_facts, plan_cache, wants_multistage
+from dqgemm.runtime import (
+    Device,
+    Kernel,
+    addresses,
+    ceil_div,
+    current_stream,
+    device_facts,
+    plan_cache,
+    wants_multistage,
+)
 
 DTYPE = torch.bfloat16
 MOST_TOKENS = 64
@@ -78,10 +87,8 @@ def run(
         out.new_empty(out.shape), out.new_empty(tokens, packed.format.panels, dtype=torch.float32), norm.epsilon
     )
     launch = _prepare(packed.format, index, tokens, None if bias is None else bias.dtype, activation, epsilon)
-    links = _addresses(squares, norm and norm.gain, *(result or (None, None))[:2])
-    launch(
-        current_stream(index), *links, x.data_ptr(), *weight_pointers(packed), *_addresses(bias, residual, out), 0, 0
-    )
+    links = addresses(squares, norm and norm.gain, *(result or (None, None))[:2])
+    launch(current_stream(index), *links, x.data_ptr(), *weight_pointers(packed), *addresses(bias, residual, out), 0, 0)
     return result
 
 
@@ -106,10 +113,6 @@ def tiles(encoding: Encoding, device: Device) -> list[LinkedTile]:
 def plan(gemm: Gemm, device: Device) -> GemmPlan:
     plans = (plan for tile in tiles(gemm.encoding, device) for plan in tile.plans(gemm, device))
     return min(plans, key=lambda plan: microseconds(gemm, plan, device))
-
-
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 @plan_cache

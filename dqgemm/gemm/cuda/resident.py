@@ -14,7 +14,7 @@ from dqgemm.gemm.cuda.linked import DTYPE, can_link, has_kernels
 from dqgemm.gemm.cuda.problem import Encoding
 from dqgemm.quant import PackedWeight, WeightFormat
 from dqgemm.quant.formats import Codec
-from dqgemm.runtime import Device, Kernel, bind_kernel, ceil_div, current_stream, device_facts, plan_cache
+from dqgemm.runtime import Device, Kernel, addresses, bind_kernel, ceil_div, current_stream, device_facts, plan_cache
 from dqgemm.runtime.names import FLOAT_TYPES, instance
 
 WARPS, STRIP_ROWS, STEP_CHUNKS, STEP_COLUMNS = 16, 16, 2, 128
@@ -86,8 +86,7 @@ def run(
     x, gain, epsilon = x if isinstance(x, Unnormed) else (x, None, 0.0)
     index = x.get_device()
     launch = _bind(Layer(packed.format, activation), DTYPE if bias is None else bias.dtype, epsilon, index)
-    at = [0 if tensor is None else tensor.data_ptr() for tensor in (x, gain, bias, residual, out)]
-    launch(current_stream(index), *at[:2], *weight_pointers(packed), *at[2:], 0, 0)
+    launch(current_stream(index), *addresses(x, gain), *weight_pointers(packed), *addresses(bias, residual, out), 0, 0)
 
 
 def can_add_experts(down: PackedWeight, experts: int, top_k: int, dtype: torch.dtype, device: Device) -> bool:
