@@ -11,12 +11,14 @@ COMPANIONS = (
     *("normalizer.json", "emoji.json", "byte_maps.json", "word_shape.json", "word_pronunciation.json"),
 )
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md")
-QUANTIZATION_SETTINGS = (
-    "quantize_config.json",
-    "quant_config.json",
-    "quantization_config.json",
-    "hf_quant_config.json",
-)
+MODELOPT_SETTINGS = "hf_quant_config.json"
+# Files that may hold quantization settings, each with the method that it implies when it names none.
+QUANTIZATION_SETTINGS = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": None,
+    MODELOPT_SETTINGS: "modelopt",
+}
 CHAT_TEMPLATES = "additional_chat_templates"
 MODULE_LIST = "modules.json"  # sentence-transformers lists a model's stages here, each with its sub-folder
 

@@ -1,7 +1,7 @@
 """Telling a checkpoint's format from its configuration files."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from dqgemm.checkpoints.checkpoint import read_tensors
 from dqgemm.checkpoints.compressed_tensors import CompressedTensorsWriter, compressed_tensors_reader
 from dqgemm.checkpoints.config import Settings, read_json
 from dqgemm.checkpoints.errors import blame
+from dqgemm.checkpoints.file_names import MODELOPT_SETTINGS, QUANTIZATION_SETTINGS
 from dqgemm.checkpoints.folder import Folder
 from dqgemm.checkpoints.foreign_writer import ForeignWriter
 from dqgemm.checkpoints.fp8 import Fp8Reader, Mxfp8Reader
@@ -38,13 +39,6 @@ READERS: dict[str, Callable[[Settings], Reader | None]] = {
 WRITERS: dict[str, ForeignWriter] = {"compressed-tensors": CompressedTensorsWriter(), "gptq": GptqWriter()}
 _OTHER_SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
 _SECTIONS = ("quantization_config", "compression_config")
-# Files that may hold quantization settings, each with the method that it implies when it names none.
-SIDE_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "quantization_config.json": None,
-    "hf_quant_config.json": "modelopt",
-}
 # The spellings of the settings that each layer's tensors confirm or refute, so that a wrong value cannot go unnoticed.
 _SHOWN_BY_TENSORS = (("bits", "wbits", "w_bit"), ("group_size", "groupsize", "q_group_size"), ("desc_act",))
 
@@ -53,23 +47,40 @@ def read_config(folder: Folder, allow_pickle: bool = False) -> tuple[dict[str, A
     """config.json without its quantization settings, and the reader that those call for."""
     path = folder.file("config.json")
     config = read_json(path)
-    owners = [config, *(value for value in config.values() if isinstance(value, dict))]  # the text model may hold them
-    sections = [owner.pop(key) for owner in owners for key in list(owner) if key.lower() in _SECTIONS]
-    section = next((section for section in sections if section is not None), None)
-    names = folder.names(*SIDE_FILES)
-    if "hf_quant_config.json" in names and not _is_from_modelopt(folder, section, allow_pickle):
-        names.remove("hf_quant_config.json")
-        logger.warning("ignoring %s: the weights are not ModelOpt's", folder.path / "hf_quant_config.json")
+    section = pop_section(config)
+
+    def keys() -> Iterator[str]:
+        for file in folder.weight_files(allow_pickle):
+            yield from read_tensors(file, allow_pickle)
+
+    names = without_stray_file(folder.names(*QUANTIZATION_SETTINGS), path, section, keys())
     return config, choose_reader(path, section, {file: read_json(file) for file in map(folder.file, names)})
 
 
-def _is_from_modelopt(folder: Folder, section: object, allow_pickle: bool) -> bool:
-    """ModelOpt's side file often stays behind when a model is converted to float or to another format."""
+def pop_section(config: dict[str, Any]) -> object:
+    """Takes the quantization settings out of a config.json's content. None if it has none."""
+    owners = [config, *(value for value in config.values() if isinstance(value, dict))]  # the text model may hold them
+    sections = [owner.pop(key) for owner in owners for key in list(owner) if key.lower() in _SECTIONS]
+    return next((section for section in sections if section is not None), None)
+
+
+def without_stray_file(names: list[str], path: Path, section: object, keys: Iterable[str]) -> list[str]:
+    """ModelOpt's side file often stays behind when a model is converted to float or to another format.
+
+    `names` are those of the side files, and `keys` those of the tensors, which are read only if there is no `section`.
+    """
+    if MODELOPT_SETTINGS not in names or _may_be_from_modelopt(path, section, keys):
+        return names
+    logger.warning("ignoring %s: the weights are not ModelOpt's", path.with_name(MODELOPT_SETTINGS))
+    return [name for name in names if name != MODELOPT_SETTINGS]
+
+
+def _may_be_from_modelopt(path: Path, section: object, keys: Iterable[str]) -> bool:
     if section is not None:
-        with blame(folder.path / "config.json"):
+        with blame(path):
             return _method(_settings(section), None) == "modelopt"
-    keys = (key for file in folder.weight_files(allow_pickle) for key in read_tensors(file, allow_pickle))
-    return any(key.endswith(ModelOptReader.markers + ModelOptReader.ignored) for key in keys)
+    marks = [key.endswith(ModelOptReader.markers + ModelOptReader.ignored) for key in keys]
+    return any(marks) or not marks  # vLLM cannot always list the tensors
 
 
 def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> Reader | None:
@@ -81,10 +92,10 @@ def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> R
     sources = [path]
     for side_file, side_section in side_files.items():
         with blame(side_file):
-            content = _settings(side_section)
+            content, implied = _settings(side_section), QUANTIZATION_SETTINGS[side_file.name]
             if settings is None:
-                sources, settings, method = [side_file], content, _method(content, SIDE_FILES[side_file.name])
-            elif method != METHOD and method == _method(content, SIDE_FILES[side_file.name]):
+                sources, settings, method = [side_file], content, _method(content, implied)
+            elif method != METHOD and method == _method(content, implied):
                 sources.append(side_file)
                 for conflict in _merge(settings, content):
                     logger.warning("%s contradicts %s on %s: following the latter", side_file, sources[0], conflict)

@@ -1,11 +1,13 @@
 """Choosing the plugin, and what it refuses."""
 
+import json
+
 import pytest
 import torch
 
 from tests.checkpoints import writers
 from tests.checkpoints.writers import GPTQ, compressed, compressed_config, edit_config, edit_tensors, gptq
-from tests.vllm_plugin.models import checkpoint
+from tests.vllm_plugin.models import assert_serves, checkpoint
 
 
 @pytest.fixture
@@ -71,6 +73,44 @@ def test_vllm_s_own_check_finds_a_missing_float_tensor(one_rank, folder):
 def test_float_weights_under_a_quantized_config(one_rank, tmp_path):
     checkpoint(tmp_path / "model", scheme=lambda name: None)
     assert "its config says quantized, but no layer has qweight" in refusal(one_rank, tmp_path / "model")
+
+
+def leave_modelopts_file(folder, algorithm="NVFP4"):
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
+    writers.write_json(folder / "hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": settings})
+
+
+@pytest.mark.parametrize("place", ["quantization_config", "compression_config", "quantize_config.json"])
+def test_a_stray_modelopt_file_beside_quantized_weights(place, one_rank, tmp_path):
+    twin = checkpoint(folder := tmp_path / "model")
+    if place.endswith(".json"):
+        edit_config(folder, quantization_config=None)
+        writers.write_json(folder / place, GPTQ)
+    else:
+        edit_config(folder, **{"quantization_config": None, place: GPTQ})
+    leave_modelopts_file(folder)
+    assert_serves(one_rank, folder, twin)
+    assert one_rank.call("cache_dtype") == ["auto"]
+
+
+def test_a_stray_modelopt_file_does_not_hide_settings_from_the_command_line(one_rank, tmp_path):
+    twin = checkpoint(folder := tmp_path / "model")
+    edit_config(folder, quantization_config=None)
+    leave_modelopts_file(folder)
+    flags = ("--quantization", "dqgemm", "--hf-overrides", json.dumps({"quantization_config": GPTQ}))
+    assert_serves(one_rank, folder, twin, flags=flags)
+
+
+@pytest.mark.parametrize("algorithm", ["NVFP4", None])
+def test_a_stray_modelopt_file_beside_float_weights(algorithm, one_rank, tmp_path):
+    checkpoint(folder := tmp_path / "model", scheme=lambda name: None)
+    edit_config(folder, quantization_config=None)
+    one_rank.call("load", folder, dtype="float16")
+    (expected,) = one_rank.call("logits", writers.IDS)
+    leave_modelopts_file(folder, algorithm)
+    one_rank.call("load", folder, dtype="float16")
+    assert torch.equal(one_rank.call("logits", writers.IDS)[0], expected)
+    assert one_rank.call("cache_dtype") == ["auto"]
 
 
 def test_a_quantized_embedding(one_rank, tmp_path):

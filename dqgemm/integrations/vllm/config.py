@@ -15,7 +15,8 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from dqgemm.checkpoints import CheckpointError
-from dqgemm.checkpoints.formats import SIDE_FILES, choose_reader
+from dqgemm.checkpoints.file_names import MODELOPT_SETTINGS, QUANTIZATION_SETTINGS
+from dqgemm.checkpoints.formats import choose_reader, pop_section, without_stray_file
 from dqgemm.integrations.vllm.experts import DqgemmExpertsMethod
 from dqgemm.integrations.vllm.inventory import Inventory
 from dqgemm.integrations.vllm.linear import DqgemmLinearMethod
@@ -71,10 +72,17 @@ class DqgemmQuantization(QuantizationConfig):
         return WeightsMapper(weights_transforms=[self._sift])  # the inherited one drops g_idx
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        found = {Path(model_name, name): get_hf_file_to_dict(name, model_name, revision) for name in SIDE_FILES}
-        side_files = {path: content for path, content in found.items() if content is not None}
-        reader = choose_reader(Path(model_name, "config.json"), self._section, side_files)
-        headers = get_safetensors_params_metadata(model_name, revision=revision)
+        def read(name: str) -> Any:
+            return get_hf_file_to_dict(name, model_name, revision)
+
+        path, headers = Path(model_name, "config.json"), get_safetensors_params_metadata(model_name, revision=revision)
+        found = {name: content for name in QUANTIZATION_SETTINGS if (content := read(name)) is not None}
+        section: object = self._section
+        # Where config.json has no quantization_config, vLLM passes ModelOpt's file off as one. It may name no method.
+        if MODELOPT_SETTINGS in found and _is_modelopts((self._section or {}).get("quant_method") or "modelopt"):
+            section = pop_section(read(path.name) or {})
+        names = without_stray_file(list(found), path, section, headers)
+        reader = choose_reader(path, section, {path.with_name(name): found[name] for name in names})
         self.inventory = Inventory(model_name, getattr(hf_config, "model_type", ""), reader, headers)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
@@ -120,9 +128,13 @@ class DqgemmQuantization(QuantizationConfig):
         return found[0] if len(found) == 1 else None
 
 
+def _is_modelopts(method: object) -> bool:
+    return str(method).startswith("modelopt")
+
+
 def _forget_quantized_cache(section: dict[str, Any]) -> None:
     """ModelOpt's settings would make vLLM choose an FP8 cache, which would then run without its scales."""
-    if str(section.get("quant_method")).startswith("modelopt"):
+    if _is_modelopts(section.get("quant_method")):
         for settings in (section, section.get("quantization", {})):
             settings.pop("kv_cache_quant_algo", None)
             settings.pop("kv_cache_scheme", None)
