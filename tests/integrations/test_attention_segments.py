@@ -167,6 +167,21 @@ def test_gemma3s_images_in_a_compiled_graph(device):
     assert_matches(run(torch.compile(with_attention(twin), backend="eager", fullgraph=True)), twin, run)
 
 
+def test_compiled_images_with_positions_ask_for_an_attention_mask():
+    torch.compiler.reset()
+    twin, inputs = gemma3("cpu", window=6), gemma3_inputs(PROMPTS["plain"], "cpu")
+    ids, mask, types, _ = inputs.values()
+    compiled = torch.compile(with_attention(twin), backend="eager", fullgraph=True)
+
+    def run(model, mask=mask):
+        positions = torch.arange(ids.shape[1])[None]
+        return model(ids.clamp(max=IMAGE - 1), attention_mask=mask, token_type_ids=types, position_ids=positions).logits
+
+    with pytest.raises(RuntimeError, match="With images, pass an attention_mask"):
+        run(compiled, mask=None)
+    assert_matches(run(compiled), twin, run)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(4, 9), (9, 4)])
 def test_a_window_between_sequences_of_different_lengths(queries, keys, device):
     band = transformers.masking_utils.sliding_window_bidirectional_mask_function(2)

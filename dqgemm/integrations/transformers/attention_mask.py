@@ -12,6 +12,9 @@ from dqgemm.integrations.transformers.attention_errors import ADVICE, NoTensor
 from dqgemm.integrations.transformers.attention_segments import SegmentedMask, segment
 
 UNBOUNDED = (-1, -1)
+# Given positions but no padding mask or cache, transformers wraps an overlay in its mask for packed sequences. A traced
+# function's closure cannot be read, so the overlay then goes unnoticed until the graph runs.
+NO_BAND = "a mask that is no plain band, such as that of packed sequences. With images, pass an attention_mask"
 
 
 @dataclass(eq=False)
@@ -88,7 +91,7 @@ def make_mask(
             distances = ahead() * wanted.any(0)[0]
             window = max(-int(distances.min()), 0), max(int(distances.max()), 0)
             band = _window_function(*window)
-        if not _holds((wanted == dense(band)).all(), "a mask that is no plain band (images? packed sequences?)"):
+        if not _holds((wanted == dense(band)).all(), NO_BAND):
             return in_segments(wanted)
 
     # A static cache has room beyond the last query, and knows its length only on the device.
