@@ -19,7 +19,7 @@ from dqgemm.gemm.cuda import linked
 from dqgemm.gemm.cuda.linked import HalfNormed, NextNorm
 from dqgemm.gemm.cuda.resident import Unnormed
 from dqgemm.nn import QuantEmbedding, QuantLinear
-from dqgemm.runtime import Device, Kernel, device_facts
+from dqgemm.runtime import Device, Kernel, device_facts, wants_multistage
 
 Mixture = Mlp = Experts  # pickles from release 0.1 name these, but a Decoder builds them anew
 
@@ -95,6 +95,7 @@ class Network:
         self.final_norm, self.head = norm_of(body.norm, family, dtype), _output_layer(model.lm_head)
         self.hidden_size: int = body.config.hidden_size
         self.vocabulary: int = model.lm_head.out_features
+        self._known_links: dict[tuple[Device, bool], dict[int, Branch]] = {}
 
     def hidden_states(self, residual: Tensor, batch: Batch) -> Tensor:
         """The output layer's input for the embedded tokens [requests x new tokens, hidden], which are overwritten."""
@@ -116,9 +117,14 @@ class Network:
         return list(dict.fromkeys(kernels))
 
     def _links(self, device: Device) -> dict[int, Branch]:
-        """By their places, the branches that can start the following one's norm; and that one."""
-        pairs = enumerate(itertools.pairwise(self.branches))
-        return {place: second for place, (first, second) in pairs if first.can_link_to(second, self.dtype, device)}
+        """Maps the place of each branch that can start the next branch's norm to that next branch."""
+        if (key := (device, wants_multistage())) not in self._known_links:
+            self._known_links[key] = {
+                place: second
+                for place, (first, second) in enumerate(itertools.pairwise(self.branches))
+                if first.can_link_to(second, self.dtype, device)
+            }
+        return self._known_links[key]
 
 
 def _lookup(embedding: Any, family: Family) -> Callable[..., Tensor]:

@@ -9,6 +9,7 @@ from dqgemm import quantize_model
 from dqgemm.decoder.attention import PAGE_SIZE, Batch
 from dqgemm.decoder.kernels import Norm
 from dqgemm.decoder.network import Network
+from dqgemm.runtime import clear_plans
 from tests.decoder.models import float_model
 from tests.runtime.mock_gpu import AMPERE, HOPPER
 
@@ -45,6 +46,16 @@ def test_a_network_launches_only_the_listed_kernels(network, gpu, card):
     launched, listed = {launched.kernel for launched in gpu.launches()}, set(network.kernels(gpu.device))
     assert launched <= listed
     assert all(kernel.source.startswith("gemm/") for kernel in listed - launched)  # more sizes would reach these too
+
+
+def test_links_follow_the_choice_of_kernels(request, monkeypatch):
+    network = Network(quantize_model(float_model("llama", "cpu", torch.bfloat16)), 64, 1, None)
+    gpu, batch = request.getfixturevalue("gpu"), Batch(torch.zeros(2).int(), torch.zeros(2, 1).int())
+    for choice in ("auto", "multistage", "auto"):
+        monkeypatch.setenv("DQGEMM_KERNELS", choice)
+        clear_plans()
+        network.hidden_states(torch.empty(2, 128, dtype=network.dtype), batch)
+        assert any("linked" in each.kernel.entry for each in gpu.launches()) == (choice == "auto")
 
 
 @pytest.mark.parametrize(
