@@ -84,6 +84,51 @@ class MixtureFormat(NamedTuple):
         return first, grouped(self.down, None)._replace(aligned_output=False)  # its results are float32
 
 
+class Activations(NamedTuple):
+    """All that depends on whether the GEMMs' inputs are rounded to 8 bits."""
+
+    # The rows that dispatch reads and writes. It counts 16-bit elements, so two 8-bit codes are one.
+    x_stride: int
+    x_columns: int
+    sorted_columns: int
+    token_scales: int
+
+    hidden_columns: int  # that the second GEMM reads
+    wide_results: bool  # they are float32
+    sizes: tuple[int, ...]  # bytes of the rounded x, the sorted x, the hidden rows, those rounded, and the results
+    round_x: Launcher | None = None
+    round_hidden: Launcher | None = None
+
+    @classmethod
+    def plain(cls, first: Gemm, second: Gemm, x_stride: int) -> "Activations":
+        rows, columns = first.tokens, first.format.stored_columns
+        return cls(
+            x_stride=x_stride,
+            x_columns=first.format.in_features,
+            sorted_columns=columns,
+            token_scales=0,
+            hidden_columns=first.width,
+            wide_results=True,
+            sizes=(0, rows * columns * 2, rows * first.width * 2, 0, rows * second.width * 4),
+        )
+
+    @classmethod
+    def rounded(cls, first: Gemm, second: Gemm, x_stride: int, tokens: int, index: int) -> "Activations":
+        rows, columns, unsorted = first.tokens, first.format.stored_columns // 2, first._replace(tokens=tokens)
+        hidden_bytes, result_bytes = rows * first.width * 2, rows * second.width * 2
+        return cls(
+            x_stride=columns,
+            x_columns=columns,
+            sorted_columns=columns,
+            token_scales=scales_per_token(first),
+            hidden_columns=second.format.stored_columns,
+            wide_results=False,
+            sizes=(rounded_bytes(unsorted), rounded_bytes(first), hidden_bytes, rounded_bytes(second), result_bytes),
+            round_x=bind_rounding(unsorted, x_stride, index),
+            round_hidden=bind_rounding(second, first.width, index),
+        )
+
+
 class Prepared(NamedTuple):
     round_x: Launcher | None
     dispatch: Launcher | None
@@ -166,19 +211,14 @@ def prepare(
     first_plan, second_plan = plan_experts(first, second, device, wants_multistage())
     row_multiple = max(first_plan.tile.row_multiple, second_plan.tile.row_multiple)
     rows = (pairs + (row_multiple - 1) * mixture.experts) // row_multiple * row_multiple
-    first, second, unsorted = first._replace(tokens=rows), second._replace(tokens=rows), first._replace(tokens=tokens)
-    x_width, hidden_width, routes = mixture.gate_up.stored_columns, first.width, first_plan.tile.token_tiles(first)
-    rounds = first.rounded_to is not None
+    first, second = first._replace(tokens=rows), second._replace(tokens=rows)
+    x_width, routes = mixture.gate_up.stored_columns, first_plan.tile.token_tiles(first)
+    if first.rounded_to:
+        activations = Activations.rounded(first, second, x_stride, tokens, index)
+    else:
+        activations = Activations.plain(first, second, x_stride)
 
-    sizes = (
-        rounded_bytes(unsorted) if rounds else 0,
-        rounded_bytes(first) if rounds else rows * x_width * 2,
-        rows * hidden_width * 2,
-        rounded_bytes(second) if rounds else 0,
-        rows * second.width * (2 if rounds else 4),
-        pairs * 4,
-        routes * ROUTE_BYTES,
-    )
+    sizes = (*activations.sizes, pairs * 4, routes * ROUTE_BYTES)
     offsets = list(itertools.accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
     choice_format = ChoiceFormat(experts=mixture.experts, bytes=index_dtype.itemsize)
     first_bias, second_bias = mixture.bias_dtypes
@@ -186,35 +226,34 @@ def prepare(
         x_width,
         x_width,
         0,
-        hidden_width,
+        first.width,
         first_bias,
         spread=True,
         bias_width=mixture.down.in_features,
         gate=mixture.gate,
     )
-    hidden_columns = mixture.down.stored_columns if rounds else hidden_width
     into_results = Operands(
-        hidden_columns,
-        hidden_columns,
+        activations.hidden_columns,
+        activations.hidden_columns,
         0,
         second.width,
         second_bias,
-        wide_output=not rounds,
+        wide_output=activations.wide_results,
         spread=True,
         has_routes_early=True,
         bias_width=width,
     )
-    can_read_x_in_place = x_is_aligned and width % 8 == 0 and not mixture.weights_on_input and not rounds
+    can_read_x_in_place = x_is_aligned and width % 8 == 0 and not mixture.weights_on_input and not first.rounded_to
     if tokens == 1 and routes == pairs and can_read_x_in_place:
         dispatch = None
         into_hidden = into_hidden._replace(x_columns=width, x_stride=0, choice_bytes=index_dtype.itemsize)
         into_results = into_results._replace(choice_bytes=index_dtype.itemsize)
     else:
-        sorting = Dispatch(  # it counts 16-bit elements, so two 8-bit codes are one
-            x_stride=x_width // 2 if rounds else x_stride,
+        sorting = Dispatch(
+            x_stride=activations.x_stride,
             format=choice_format,
-            in_features=x_width // 2 if rounds else width,
-            out_vectors=x_width // (16 if rounds else 8),
+            in_features=activations.x_columns,
+            out_vectors=activations.sorted_columns // 8,
             pairs=pairs,
             top_k=top_k,
             tile_tokens=first_plan.tile.tokens,
@@ -223,7 +262,7 @@ def prepare(
             row_multiple=row_multiple,
             x_type=FLOAT_TYPES[dtype],
             weight_type=FLOAT_TYPES[weight_dtype],
-            token_scales=scales_per_token(first) if rounds else 0,
+            token_scales=activations.token_scales,
         )
         runs = min(ceil_div(pairs, DISPATCH_THREADS // 32), 2 * device.sm_count)
         dispatch = bind_kernel(DISPATCH, index, (runs, 1), DISPATCH_THREADS, sorting, 8 * mixture.experts)
@@ -233,14 +272,14 @@ def prepare(
         width=width,
         top_k=top_k,
         weight_type=FLOAT_TYPES[weight_dtype],
-        wide_results=not rounds,
+        wide_results=activations.wide_results,
     )
     sum_grid = (tokens, ceil_div(width, 4 * COMBINE_THREADS))
     return Prepared(
-        bind_rounding(unsorted, x_stride, index) if rounds else None,
+        activations.round_x,
         dispatch,
         first_plan.bind(first, into_hidden, index),
-        bind_rounding(second, hidden_width, index) if rounds else None,
+        activations.round_hidden,
         second_plan.bind(second, into_results, index),
         bind_kernel(combine_kernel(dtype), index, sum_grid, COMBINE_THREADS, summing),
         offsets,
