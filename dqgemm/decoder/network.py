@@ -23,7 +23,7 @@ from dqgemm.runtime import Device, Kernel, device_facts, wants_multistage
 
 Mixture = Mlp = Experts  # pickles from release 0.1 name these, but a Decoder builds them anew
 
-# What a branch leaves to the next: something to add to the residual, or that one's norm already begun, or nothing.
+# What a branch leaves to the next: a term to add to the residual, the first half of the next one's norm, or nothing.
 Pending = Tensor | HalfNormed | None
 
 

@@ -108,7 +108,7 @@ class Projection:
 
 
 def keep_resident(projections: Sequence[Projection]) -> None:
-    """Gives a lone token the resident kernel if it takes all of a model's blocks. Between larger GEMMs it is slower."""
+    """Allows the resident kernel only if it can run every projection, since between other GEMMs it is slower."""
     hopper = typical_device("sm_90a")
     if all(projection.fits_resident(resident.DTYPE, hopper) for projection in projections):
         for projection in projections:

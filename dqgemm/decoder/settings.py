@@ -11,7 +11,7 @@ DEFAULT_NEW_TOKENS = 64
 # The arguments of transformers' generate that are no part of a GenerationConfig.
 ARGUMENTS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer", "negative_prompt_ids")
 INNER_STATES = ("output_attentions", "output_hidden_states")
-# Unimplemented settings that only a call is refused for. Release 0.1 ran a model whose generation config has them.
+# These raise if a call passes them, but only warn in a model's generation config: release 0.1 ran such models.
 IGNORED_IF_STORED = {"token_healing": False, "constraints": None, "force_words_ids": None, "dola_layers": None}
 # Settings that need another decoding loop or the model's inner states, and the values with which they do nothing.
 UNIMPLEMENTED = {"num_beams": 1, "penalty_alpha": 0, **dict.fromkeys(INNER_STATES, False), **IGNORED_IF_STORED}

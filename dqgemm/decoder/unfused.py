@@ -140,7 +140,7 @@ def why_eager(model: Any, device: torch.device) -> str | None:
     try:
         graphed.prefill(prompts)
         graphed.checked_step(ids[:, 0])
-        # The next step captures the graph, with the state of the one after. Stale state shows only from then on.
+        # The first of these runs eagerly and the second replays a fresh capture, so only later ones show stale state.
         replayed = [graphed.step(tokens).clone() for tokens in ids.T[1:]][2:]
     except NotReplayable as reason:
         return str(reason)

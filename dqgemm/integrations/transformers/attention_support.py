@@ -89,7 +89,7 @@ def _module_obstacle(module: nn.Module) -> str | None:
 
 
 def _masks_its_own_attention(module: nn.Module) -> bool:
-    """Such code gets our mask, and cannot apply it. Code that makes its own masks too simply ignores our name."""
+    """Whether it asks transformers for a mask, and so gets ours, but attends by itself and cannot apply it."""
     if MASK_MAKERS.isdisjoint(_names_in_forward(module)) or INTERFACE in _forward(module).__globals__:
         return False
     makes_none = getattr(module, "attention_type", None) == "block_sparse"  # BigBird, for long inputs

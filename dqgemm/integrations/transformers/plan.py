@@ -87,7 +87,7 @@ class LoadingPlan:
             if isinstance(module, PackedModule):
                 module.input_bits = self.input_bits
         self.unused = [key for weight in self._weights.values() for key in weight.keys]
-        packed = {step.name for step in self.steps if step.scheme}  # their biases stay in float for no such reason
+        packed = {step.name for step in self.steps if step.scheme}  # a float bias must not make them count as float
         report_float_share(model, {name: reason for name, reason in reasons.items() if name not in packed})
 
     def _add_linear(self, name: str, module: Any) -> None:

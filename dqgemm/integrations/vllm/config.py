@@ -122,7 +122,7 @@ class DqgemmQuantization(QuantizationConfig):
         return False
 
     def _loading_experts(self, layer: str) -> DqgemmExpertsMethod | None:
-        """A part of a model is given names without their leading parts."""
+        """vLLM loads a sub-model under names relative to it, so a layer is found by its name's ending."""
         endings = f".{layer}", f".{self.inventory.vllm_names.get(layer, layer)}"
         found = [each for name, each in self._loading.items() if f".{name}".endswith(endings)]
         return found[0] if len(found) == 1 else None
