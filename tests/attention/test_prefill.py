@@ -161,7 +161,7 @@ def test_many_ragged_requests(family):
         assert_attends(Answer(own), *inputs, causal=True)
 
 
-def test_cpu_memory_is_linear_in_the_length(monkeypatch):
+def test_cpu_memory_is_linear_in_the_length():
     class Largest(TorchDispatchMode):
         elements = 0
 

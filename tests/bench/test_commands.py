@@ -11,12 +11,6 @@ from bench.rounding import rounded_inputs
 from bench.shapes import Layer
 
 
-@pytest.fixture(autouse=True)
-def forget_failures():
-    yield
-    timing.left_out.clear()
-
-
 @pytest.fixture
 def quick(device, monkeypatch):
     """Few copies; and without a GPU, the host's clock in place of CUDA graphs."""

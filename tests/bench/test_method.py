@@ -11,12 +11,6 @@ from dqgemm import QuantExperts
 from dqgemm.experts.mixture import Mixture
 
 
-@pytest.fixture(autouse=True)
-def forget_failures():
-    yield
-    timing.left_out.clear()
-
-
 def test_contenders_take_turns_and_get_their_median():
     order, times = [], iter([1, 10, 900, 30, 2, 20])
 

@@ -121,6 +121,7 @@ def test_a_decoder_has_its_own_context_and_vocabulary(answers):
     model = transformers.EncoderDecoderModel(config)
     model.generation_config.suppress_tokens = [2]  # so that no answer ends early
     quantize_model(model, skip="pooler", calibration={"input_ids": torch.randint(8, (2, 4))} | answers)
+    assert isinstance(model.decoder.bert.encoder.layer[0].crossattention.self.query, QuantLinear)
 
 
 def test_images_are_cast_to_the_models_dtype():

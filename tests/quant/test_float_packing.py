@@ -16,6 +16,7 @@ from tests.quant.weights import (
     E4M3,
     FLOAT_SCHEMES,
     assert_same_packing,
+    draw_range,
     exact_values,
     float_weight_arguments,
     moved,
@@ -45,11 +46,6 @@ def read_as_documented(packed):
     if format.weight_type == "mxfp4":
         return values * 2 ** (scales - 127).double()
     return values * E4M3[scales] * packed.records[:, -2:].flatten(1).view(torch.float64)[panel, position]
-
-
-def draw_range(data, size):
-    start = data.draw(st.integers(0, size - 1))
-    return start, data.draw(st.integers(start + 1, size))
 
 
 @settings(max_examples=60)

@@ -7,12 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dqgemm.quant import dequantize, join, prepack, slice_columns, slice_rows, to_device, unpack
-from tests.quant.weights import assert_same_packing, exact_values, random_weight, weight_arguments
-
-
-def draw_range(data, size):
-    start = data.draw(st.integers(0, size - 1))
-    return start, data.draw(st.integers(start + 1, size))
+from tests.quant.weights import assert_same_packing, draw_range, exact_values, random_weight, weight_arguments
 
 
 @given(weight_arguments(), st.lists(st.sampled_from([1, 17, 64, 100]), min_size=1, max_size=3))

@@ -112,3 +112,8 @@ def exact_values(weight):
 def assert_same_packing(actual, expected):
     assert actual.format == expected.format
     torch.testing.assert_close(actual[1:], expected[1:], rtol=0, atol=0, check_device=False)
+
+
+def draw_range(data, size):
+    start = data.draw(st.integers(0, size - 1))
+    return start, data.draw(st.integers(start + 1, size))
