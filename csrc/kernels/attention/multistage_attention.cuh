@@ -1,7 +1,8 @@
 // Attention for sm_80 and later: a cp.async pipeline of keys and values, feeding mma.sync.
 //
-// With warps divided over queries it is the prefill kernel. With warps divided over keys or features it is the decode
-// kernel of every GPU: a KV head's query heads share one 16-row tile, and the keys are split over blocks too.
+// With warps divided over queries it is the prefill kernel. With a single 16-row tile, which a KV head's query heads
+// share, it is the decode kernel of every GPU: its warps divide the keys, and so do blocks. In both, warps also divide
+// the features of a wide head.
 #pragma once
 
 #include "attention/multistage_loaders.cuh"
@@ -77,8 +78,8 @@ __device__ void attend_to_all_blocks(const AttentionWork& work, char* shared, Ke
 #pragma unroll 1
   for (int i = 0, slot = 0, previous = Tile::kStages - 1; i < work.blocks; ++i) {
     await_stage<Tile>(i == 0);
-    warp.attend(stage_at<Tile>(shared, slot), work.first_block + i,
-                [&] { start_stage(loader, shared, previous, i + Tile::kStages - 1 < work.blocks); });
+    start_stage(loader, shared, previous, i + Tile::kStages - 1 < work.blocks);
+    warp.attend(stage_at<Tile>(shared, slot), work.first_block + i);
     previous = slot;
     slot = slot + 1 == Tile::kStages ? 0 : slot + 1;
   }

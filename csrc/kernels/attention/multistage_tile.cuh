@@ -32,7 +32,7 @@ struct AttentionTile : Variant {
   static_assert(KvHeads == 1 || (KvHeads == 2 && Half && V::kBits == 4));
   static constexpr int kKvHeads = KvHeads;
   static constexpr int kKeyFeatures = KvHeads * V::kKeyFeatures, kValueFeatures = KvHeads * V::kValueFeatures;
-  static constexpr int kStrips = Strips, kWarpKeys = WarpKeys, kWarpsQ = WarpsQ, kWarpsK = WarpsK, kWarpsF = WarpsF;
+  static constexpr int kStrips = Strips, kWarpKeys = WarpKeys, kWarpsK = WarpsK, kWarpsF = WarpsF;
   static constexpr int kWarps = WarpsQ * WarpsK * WarpsF, kThreads = 32 * kWarps, kStages = Stages,
                        kResident = Resident;
   static constexpr int kRows = 16 * Strips * WarpsQ, kKeys = WarpKeys * WarpsK;

@@ -32,7 +32,7 @@ struct alignas(8) Parts {
   int first, count;
 };
 
-// The attention kernels' arguments. Any pointer from q_offsets on may be null.
+// The attention kernels' arguments. A pointer is null if the call has no use for it.
 struct Attention {
   char *q, *k, *v, *k_scales, *v_scales;
   void* out;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/scores.cuh"
+#include "common/warp.cuh"
 
 namespace dq {
 
@@ -103,8 +104,7 @@ struct Softmax {
   // Gives the factor that normalizes a row's output, and the row's log-sum-exp: 0 and -inf for a row without keys.
   // A sink of -inf means no sink.
   __device__ void finish(int row, float sink, float& factor, float& lse) const {
-    float sum = sums[row] + __shfl_xor_sync(~0u, sums[row], 1);
-    sum += __shfl_xor_sync(~0u, sum, 2);
+    float sum = warp_sum<4>(sums[row]);
     const float from = origin(fmaxf(maxima[row], sink * kLog2e)), weight = exp2_approx(maxima[row] - from);
     sum = fmaf(sum, weight, exp2_approx(sink * kLog2e - from));
     factor = sum == 0 ? 0.f : __fdividef(weight, sum);

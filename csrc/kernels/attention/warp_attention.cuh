@@ -20,10 +20,8 @@ class WarpAttention {
     for (int i = 0; i < Tile::kStrips; ++i) strips_[i].start(p, work, strip(i));
   }
 
-  // Attends to the block of keys in `stage`. `load_ahead` starts the copies for a later block.
-  template <class Load>
-  __device__ void attend(const char* stage, int block, Load load_ahead) {
-    load_ahead();
+  // Attends to the block of keys in `stage`.
+  __device__ void attend(const char* stage, int block) {
     const int first_key = block * Tile::kKeys + Tile::warp_k() * Tile::kWarpKeys;
     Scores scores = {};
     multiply_keys(stage, scores);
@@ -42,8 +40,7 @@ class WarpAttention {
     for (int i = 0; i < WarpPart<Tile>::kRows / 8; ++i) {
       if (i > 0 && work_.tokens * p_.pack <= 8) break;
       auto& row = part.rows[row_of_lane(0, i)];
-      float sum = softmax_[0].sums[i] + __shfl_xor_sync(~0u, softmax_[0].sums[i], 1);
-      sum += __shfl_xor_sync(~0u, sum, 2);
+      const float sum = warp_sum<4>(softmax_[0].sums[i]);
       if (threadIdx.x % 4 == 0) row.own = {softmax_[0].maxima[i], sum};
       if constexpr (Tile::kHalf) Products::store(outputs_, part.rows);
       else store_row<Tile::kSpread>(row.outputs, true, Tile::kValueFeatures, outputs_[0], i, 1 / Products::kValueGain);

@@ -1,17 +1,13 @@
-// Sums and maxima over a whole warp. Every lane gets exactly the same result from warp_sum and warp_max.
+// Sums over the lanes of a warp.
 #pragma once
 
 namespace dq {
 
-__device__ inline float warp_sum(float value) {
+// Over each run of so many adjacent lanes, which all get exactly the same result. The lanes of `mask` take part.
+template <int Lanes = 32>
+__device__ float warp_sum(float value, unsigned mask = ~0u) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
-__device__ inline float warp_max(float value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(mask, value, distance);
   return value;
 }
 

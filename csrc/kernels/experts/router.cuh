@@ -75,8 +75,7 @@ __device__ void sum_share(const Routing& p, int first_expert, int first_token, R
     }
   }
   shared.parts[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
-  squares += __shfl_xor_sync(~0u, squares, 1);
-  squares += __shfl_xor_sync(~0u, squares, 2);
+  squares = warp_sum<4>(squares);
   if (lane % 4 == 0) shared.squares[warp][row] = squares;
 }
 

@@ -5,6 +5,7 @@
 // those up, and applies the token's factor to its finished sums.
 #pragma once
 
+#include "common/warp.cuh"
 #include "gemm/sm90_stream.cuh"
 
 namespace dq {
@@ -52,7 +53,7 @@ class NormLinks {
 #pragma unroll
       for (int i = 0; i < 64; i += kTokenLanes) total += first + i < parts ? squares[first + i] : 0.f;
     }
-    total = sum_of_lanes<kTokenLanes>(total, ~0u);
+    total = warp_sum<kTokenLanes>(total);
     if (token < work.tokens) factors[token] = rsqrtf(total * __frcp_rn(parts * kChunkColumns) + p_.epsilon);
   }
 
@@ -73,7 +74,7 @@ class NormLinks {
                                                                                __hmul2(stored.high, gains_.high)};
     const float2 low = widen(stored.low), high = widen(stored.high);
     const float own = low.x * low.x + low.y * low.y + high.x * high.x + high.y * high.y;
-    const float squares = sum_of_lanes<kPanelLanes>(own, 0xffffu << (threadIdx.x & kPanelLanes));
+    const float squares = warp_sum<kPanelLanes>(own, 0xffffu << (threadIdx.x & kPanelLanes));
     if (channel % kPanelRows == 0) p_.out_squares[token * p_.gemm.panels + channel / kPanelRows] = squares;
   }
 
@@ -81,13 +82,6 @@ class NormLinks {
   struct alignas(8) Four {
     Pair<bf16> low, high;
   };
-
-  template <int Lanes>
-  static __device__ float sum_of_lanes(float value, unsigned mask) {
-#pragma unroll
-    for (int distance = Lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(mask, value, distance);
-    return value;
-  }
 
   __device__ int tile_width(const Work& work) const {
     return min(Tile::kRows, p_.gemm.width - work.channel_tile * Tile::kRows);
