@@ -14,6 +14,7 @@ from dqgemm.gemm.cuda.tile import Tile
 from dqgemm.quant import QuantizedWeight, dequantize, prepack
 from dqgemm.quant.formats import Fp8, Integer, Mxfp4, Nvfp4
 from tests.gemm.reference import reference_linear
+from tests.shared_memory import poison_shared_memory
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 E4M3 = torch.float8_e4m3fn
@@ -134,6 +135,7 @@ def run_and_check(linear, packed, tokens, dtype, activation=None, extras=True, m
     bias = torch.randn(n, device="cuda").to((dtype, F32, F16, BF16)[tokens % 4]) if extras else None
     residual = random_in_poison(tokens, width, dtype, 2 * margin) if extras else None
     out, around = in_poison(tokens, width, dtype, margin)
+    poison_shared_memory()
     linear(x, packed, bias, activation=activation, residual=residual, out=out)
     assert_right(out, x, packed, bias, activation, residual, **rounding)
     assert around.isnan().sum() == around.numel() - out.numel()

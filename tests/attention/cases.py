@@ -10,6 +10,7 @@ import torch
 from dqgemm import attention
 from tests.attention.reference import Answer, assert_attends, rotate
 from tests.attention.tensors import assert_same_memory, int32, offsets, poisoned, randn, rotary_tables, twin
+from tests.shared_memory import poison_shared_memory
 
 
 class Variant(NamedTuple):
@@ -158,6 +159,8 @@ class Case:
         # The allocator hands these blocks out again, so a result that is not written shows as NaN.
         stale = [q.new_full((*q.shape[:-1], self.value_features), torch.nan), q[..., 0].float().add(torch.nan)]
         del stale
+        if q.is_cuda:
+            poison_shared_memory()
         results = function(q, self.k, self.v, *arguments, **options, **self.options)
         if q.is_cuda:
             torch.cuda.synchronize()
