@@ -110,7 +110,7 @@ def test_persistent(gpu, monkeypatch):
         "workers": 66, "token_tiles": 24, "whole_tiles": 66, "left_over_units": 12, "ragged_units": 0,
         "early_workers": 66, "early_share": 1, "early_units": 12, "late_share": 0,
     }  # fmt: skip
-    assert shape_of(launched) == ((132, 1), 384, 2, 6 * 25 * 1024 + 32 * 1024 + 16 * 8)
+    assert shape_of(launched) == ((132, 1), 384, 2, 6 * 25 * 1024 + (32 + 3) * 1024 + 16 * 7)
     assert launched.maps == [matrix_map(x, 32), matrix_map(x, 11), matrix_map(out, 64), matrix_map(residual, 64)]
 
 
@@ -238,7 +238,8 @@ def test_experts(gpu, monkeypatch, weights_on_input):
     assert [launched.grid for launched in launches] == [(3, 1), (2 * 10, 1), (3 * 10, 1), (11, 1)]
 
 
-def test_experts_with_many_rounded_tokens_start_on_whole_units(gpu):
+def test_experts_with_many_rounded_tokens_start_on_whole_units(gpu, monkeypatch):
+    monkeypatch.setattr(experts, "rounded_if_faster", lambda gemms, *_: [g.rounded(torch.float8_e4m3fn) for g in gemms])
     stacks = [empty_packed(EXPERTS * n, k, 4, 128, True, BF16) for n, k in ((2048, 1536), (1536, 1024))]
     x, index = torch.empty(1000, 1536, dtype=BF16), torch.zeros(1000, TOP_K).long()
     run_experts(x, Mixture(*stacks, "swiglu", input_bits=8), index, torch.empty(1000, TOP_K))

@@ -38,7 +38,7 @@ from tests.experts.test_mixture import EXPERTS, KINDS, random_mixture, routed
 
 pytestmark = pytest.mark.gpu
 linear = partial(dqgemm.linear, input_bits=8)
-USUAL = [Encoding.of(e.codec, BF16, dtype) for e in (DEFAULT, fp8()) for dtype in e.codec.byte_types]
+USUAL = [Encoding.of(e.codec, BF16, dtype) for e in (DEFAULT, fp8(), fp4(Mxfp4)) for dtype in e.codec.byte_types]
 
 
 def all_tiles(encoding):
@@ -117,6 +117,12 @@ def test_a_token_touches_no_other(rounded_to, dtype):
     assert_right(out[6:8], x[6:8], packed, rounded_to=rounded_to)
 
 
+@pytest.mark.parametrize("magnitude", [1e-25, 1e25])
+def test_mxfp4_scales_far_outside_the_range_of_e5m2(force_rounding, magnitude):
+    packed = random_weight(200, 448, fp4(Mxfp4), magnitude=magnitude)
+    run_and_check(linear, packed, 300, BF16, extras=False, rounded_to=force_rounding(E4M3))
+
+
 def test_long_sums_of_one_sign_lose_nothing(rounded_to):
     """A sum of 13 bits would stop growing long before the end of this K."""
     codes, scales = torch.randint(9, 16, (128, 65536), device="cuda"), torch.full((128, 1), 2.0**-16, device="cuda")
@@ -129,6 +135,10 @@ def test_long_sums_of_one_sign_lose_nothing(rounded_to):
 @pytest.mark.parametrize("kind", KINDS)
 def test_experts(rounded_to, kind):
     check_experts(rounded_to, kind, 400)
+
+
+def test_mxfp4_experts(force_rounding, family):
+    check_experts(force_rounding(E4M3), "gpt-oss", 400, fp4(Mxfp4))
 
 
 @pytest.mark.parametrize("kind", ["weights-on-input", "no-gate"])
@@ -144,9 +154,9 @@ def test_experts_on_the_persistent_kernel(persistent_experts, force_rounding, ki
     assert torch.equal(run_experts(x, mixture, index, weights), persistent)
 
 
-def check_experts(rounded_to, kind, tokens):
+def check_experts(rounded_to, kind, tokens, encoding=None):
     """The hidden activations may round to a neighbouring code, so the reference leaves room for a few of those."""
-    first = integer(span=64) if kind == "gpt-oss" else DEFAULT
+    first = encoding or (integer(span=64) if kind == "gpt-oss" else DEFAULT)
     second = fp8() if kind == "no-gate" and rounded_to == E4M3 else first
     mixture = random_mixture("cuda", first, sizes=(264, 632), input_bits=8, **KINDS[kind])
     mixture = mixture._replace(down=random_mixture("cuda", second, sizes=(264, 632)).down)
@@ -174,9 +184,7 @@ def test_long_prompts_are_rounded_and_decoding_is_not(family):
     assert torch.equal(linear(x, packed, batch_invariant=True), dqgemm.linear(x, packed, batch_invariant=True))
 
 
-@pytest.mark.parametrize(
-    "encoding", [fp4(Mxfp4), fp4(Nvfp4), integer(span=32), integer(bits=8, scale_dtype=F32)], ids=name
-)
+@pytest.mark.parametrize("encoding", [fp4(Nvfp4), integer(span=32), integer(bits=8, scale_dtype=F32)], ids=name)
 def test_formats_that_cannot_gain_keep_16_bits(encoding):
     packed, x = random_weight(4096, 1024, encoding), torch.randn(2048, 1024, device="cuda", dtype=BF16)
     assert torch.equal(linear(x, packed), dqgemm.linear(x, packed))

@@ -30,7 +30,7 @@ void decode(const Weight& w, double* out) {
         record.load(w.records + (panel * w.records_per_panel + F::record_at(16 * step)) * F::kRecordBytes, strip);
         uint32_t fragment[4];
         record.fragment(codes, step % 4, fragment);
-        const float2 channels = ChannelScales<F>(w.records, w.records_per_panel, panel, strip).load();
+        const float2 channels = ChannelScales<F>(w.records, w.records_per_panel, panel, lane_rows(strip)).load();
         const float2 factors = product(record.final_factors(), channels);
         for (int i = 0; i < 8; ++i) {
           const float2 pair = widen(bit_cast<Pair<typename F::Mma>>(fragment[i / 2]));
@@ -53,7 +53,8 @@ void decode_bytes(const Weight& w, const double* value_of, double* out) {
         typename F::Codes codes;
         codes.load(w.words + (panel * w.chunks + step / 2) * F::kChunkBytes, strip);
         typename F::template Record<Scaling::kSums> record;
-        record.load(w.records + (panel * w.records_per_panel + F::record_at(32 * step)) * F::kRecordBytes, strip);
+        const int first = F::record_at(32 * step / F::kGroupColumns * F::kGroupColumns);
+        record.load(w.records + (panel * w.records_per_panel + first) * F::kRecordBytes, strip);
         uint32_t fragment[4];
         record.fragment(codes, step % 4, fragment);
         const float2 scales = product(record.scales(), record.final_factors());

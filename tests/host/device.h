@@ -42,6 +42,8 @@ inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
   return result;
 }
 
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+
 template <class Pair>
 Pair __hfma2(Pair a, Pair b, Pair c) {
   using T = decltype(a.x);

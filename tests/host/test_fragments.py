@@ -94,20 +94,44 @@ def test_every_instruction_takes_the_same_fragments(decode, instruction):
     assert_decodes(decode, packed, DEFAULT, "kSums", instruction=instruction)
 
 
-@pytest.mark.parametrize("instruction", ["mma.m16n8k32.s8", "wgmma.m64n8k32.e4m3"])
-def test_8_bit_fragments_are_exact_in_the_activations_order(library, instructions, instruction):
-    rows, places = over_a_panel(instructions[instruction]["a"])
-    columns = places // 16 * 16 + places % 16 // 4 * 2 + torch.tensor([0, 8, 1, 9])[places % 4]
-    for index, encoding in enumerate(BYTE_ENCODINGS):
-        packed = random_weight(ROWS, COLUMNS, encoding, device="cpu")
-        values = torch.arange(256, dtype=torch.uint8).view(encoding.mma).double()
+@pytest.fixture(scope="module")
+def decode_bytes(library, instructions):
+    """The same beside 8-bit activations, whose columns are shuffled."""
+
+    def decode(packed, encoding, instruction="wgmma.m64n8k32.e4m3"):
+        rows, places = over_a_panel(instructions[instruction]["a"])
+        columns = places // 16 * 16 + places % 16 // 4 * 2 + torch.tensor([0, 8, 1, 9])[places % 4]
+        operand = torch.float8_e5m2 if isinstance(encoding.codec, Mxfp4) else encoding.mma
+        values = torch.arange(256, dtype=torch.uint8).view(operand).double()
         registers = torch.empty(ROWS // 64, COLUMNS // 32, 128, 16, dtype=torch.float64)
-        library.run_bytes(
-            index, host_weight(packed), *(ctypes.c_void_p(each.data_ptr()) for each in (values, registers))
-        )
+        pointers = (ctypes.c_void_p(each.data_ptr()) for each in (values, registers))
+        library.run_bytes(BYTE_ENCODINGS.index(encoding), host_weight(packed), *pointers)
         tiles = registers.new_full((*registers.shape[:2], 64, 32), torch.nan)
         tiles[:, :, rows, columns] = registers
-        assert torch.equal(tiles.transpose(1, 2).reshape(ROWS, COLUMNS).float(), dequantize(packed))
+        return tiles.transpose(1, 2).reshape(ROWS, COLUMNS).float()
+
+    return decode
+
+
+@pytest.mark.parametrize("instruction", ["mma.m16n8k32.s8", "wgmma.m64n8k32.e4m3"])
+def test_8_bit_fragments_are_exact_in_the_activations_order(decode_bytes, instruction):
+    for encoding in BYTE_ENCODINGS:
+        packed = random_weight(ROWS, COLUMNS, encoding, device="cpu")
+        assert torch.equal(decode_bytes(packed, encoding, instruction), dequantize(packed))
+
+
+@pytest.mark.parametrize("binades", [16, 130])
+def test_8_bit_mxfp4_is_exact_near_the_largest_scale_of_its_128_columns(decode_bytes, binades):
+    """Each row's 128 columns have a size of their own. Far below it, a weight is cut off at 2 ** -17 of that scale."""
+    encoding = next(encoding for encoding in BYTE_ENCODINGS if isinstance(encoding.codec, Mxfp4))
+    weight = unpack(random_weight(ROWS, COLUMNS, encoding, device="cpu"))
+    sizes = torch.randint(-127, 120, (ROWS, COLUMNS // 128, 1))
+    exponents = (sizes - torch.randint(binades + 1, (ROWS, COLUMNS // 128, 4))).clamp(min=-127)
+    packed = prepack(replace(weight, scales=exponents.flatten(1).double().exp2().float()))
+    error = (decode_bytes(packed, encoding).double() - dequantize(packed)).unflatten(1, (-1, 4, 32)).abs().amax(3)
+    largest = exponents.amax(2, keepdim=True)
+    assert not error[largest - exponents <= 16].any()
+    assert (error <= (largest - 17).double().exp2()).all()
 
 
 def test_scales_far_outside_the_range_of_float16(decode):

@@ -16,7 +16,7 @@ def schedule(load_library):
 
 
 @settings(max_examples=100)
-@given(st.sampled_from([4, 7, 39, 57, 66]), st.integers(2, 4), st.integers(1, 120), st.integers(1, 70))
+@given(st.sampled_from([4, 7, 39, 57, 66]), st.integers(1, 4), st.integers(1, 120), st.integers(1, 70))
 def test_every_unit_is_computed_once_and_as_the_planner_expects(schedule, workers, tile_units, channel_tiles, units):
     waves, shares = deal(workers, tile_units, channel_tiles, units)
     visits, pieces = [], torch.empty(channel_tiles * units, 4, dtype=torch.int32)

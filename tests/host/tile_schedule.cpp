@@ -18,7 +18,6 @@ int list_pieces(const PersistentProblem& problem, int worker, Piece* pieces) {
 // Returns how many pieces the worker computes.
 extern "C" int pieces_of(const Waves* waves, int channel_tiles, int tile_units, int worker, Piece* pieces) {
   const PersistentProblem problem = {.gemm = {.channel_tiles = channel_tiles}, .waves = *waves};
-  return (tile_units == 2   ? list_pieces<2>
-          : tile_units == 3 ? list_pieces<3>
-                            : list_pieces<4>)(problem, worker, pieces);
+  constexpr std::array kByUnits = {list_pieces<1>, list_pieces<2>, list_pieces<3>, list_pieces<4>};
+  return kByUnits[tile_units - 1](problem, worker, pieces);
 }

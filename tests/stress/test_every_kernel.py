@@ -103,6 +103,7 @@ CALLS = {
     "gemm-split": partial(gemm, 3, 256, 16384),
     "gemm-act-order": partial(gemm, 50, 512, 1024, act_order=True),
     "gemm-large": partial(gemm, 1100, 4096, 512),
+    "gemm-three-teams": partial(gemm, 700, 6144, 4096),
     "gemm-rounded": partial(gemm, 700, 8192, 4096, input_bits=8),
     "gemm-rounded-few-tokens": partial(gemm, 128, 28672, 4096, input_bits=8),
     "gemm-linked": partial(linked_gemms, 3),

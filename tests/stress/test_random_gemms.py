@@ -4,7 +4,7 @@ import random
 from functools import partial
 
 import pytest
-from kernel_checks import BF16, DEFAULT, F16, fp4, fp8, integer, random_weight, run_and_check
+from kernel_checks import BF16, DEFAULT, E4M3, F16, fp4, fp8, integer, random_weight, run_and_check
 
 import dqgemm
 from dqgemm.gemm.activations import ACTIVATIONS
@@ -31,6 +31,10 @@ def test_random_shapes_and_options(seed, family):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_shapes_and_options_with_8_bit_activations(seed, rounded_to):
     sweep(random.Random(100 + seed), ENCODINGS[seed], partial(dqgemm.linear, input_bits=8), rounded_to=rounded_to)
+
+
+def test_random_shapes_and_options_with_mxfp4_and_8_bit_activations(family, force_rounding):
+    sweep(random.Random(200), fp4(Mxfp4), partial(dqgemm.linear, input_bits=8), rounded_to=force_rounding(E4M3))
 
 
 def sweep(draw, encoding, linear, **rounding):

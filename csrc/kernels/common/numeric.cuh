@@ -22,7 +22,8 @@ using f16 = __half;
 using bf16 = __nv_bfloat16;
 using f32 = float;
 
-enum class e4m3 : uint8_t;  // only tensor cores compute with it
+enum class e4m3 : uint8_t;  // only tensor cores compute with these
+enum class e5m2 : uint8_t;
 
 template <class T>
 constexpr bool kIsF16 = cute::is_same_v<T, f16>;

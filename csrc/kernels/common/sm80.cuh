@@ -62,8 +62,11 @@ template <>
 struct MmaAtom<int8_t> : cute::SM80_16x8x32_S32S8S8S32_TN {};
 template <>
 struct MmaAtom<e4m3> : cute::SM89_16x8x32_F32E4M3E4M3F32_TN {};
+template <>
+struct MmaAtom<e5m2> : cute::SM89_16x8x32_F32E5M2E4M3F32_TN {};
 
-// c[16 x 8] += a b, over 32 bytes of depth. Sums are floats, or for int8 the bits of integers.
+// c[16 x 8] += a b, over 32 bytes of depth. T is a's type, and b's too unless it is e5m2, which meets e4m3. Sums are
+// floats, or for int8 the bits of integers.
 template <class T, class Sum>
 __device__ void mma(const uint32_t (&a)[4], const uint32_t* b, Sum* c) {
   MmaAtom<T>::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);

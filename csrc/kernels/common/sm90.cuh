@@ -1,4 +1,4 @@
-// Hopper's instructions: transaction barriers, bulk and tensor copies, and wgmma.
+// Hopper's instructions: transaction barriers, bulk and tensor copies, and wgmma's descriptors.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -110,53 +110,10 @@ __device__ inline char* pinned_shared_memory() {
   return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared), 0)));
 }
 
-template <class T, int Columns>
-struct WgmmaAtom;
-
-#define DQ_WGMMA_ATOMS(n)                                                                                            \
-  template <>                                                                                                        \
-  struct WgmmaAtom<f16, n>                                                                                           \
-      : cute::SM90::GMMA::MMA_64x##n##x16_F32F16F16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {};   \
-  template <>                                                                                                        \
-  struct WgmmaAtom<bf16, n>                                                                                          \
-      : cute::SM90::GMMA::MMA_64x##n##x16_F32BF16BF16_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K> {}; \
-  template <>                                                                                                        \
-  struct WgmmaAtom<e4m3, n> : cute::SM90::GMMA::MMA_64x##n##x32_F32E4M3E4M3_RS_TN<> {};
-DQ_WGMMA_ATOMS(8)
-DQ_WGMMA_ATOMS(16)
-DQ_WGMMA_ATOMS(32)
-DQ_WGMMA_ATOMS(64)
-DQ_WGMMA_ATOMS(96)
-DQ_WGMMA_ATOMS(128)
-DQ_WGMMA_ATOMS(192)
-DQ_WGMMA_ATOMS(256)
-#undef DQ_WGMMA_ATOMS
-
 // Describes a tile of swizzled 128-byte rows. Adding n to the result moves its start by 16 n bytes.
 __device__ inline uint64_t swizzled_descriptor(const void* tile) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = 64ull << 32, kUnusedLeading = 1ull << 16;
   return kSwizzle128 | kEightRowsApart | kUnusedLeading | (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) >> 4;
-}
-
-constexpr int widest_atom(int columns) {
-  constexpr int kWidths[] = {256, 192, 128, 96, 64, 32, 16};
-  for (const int width : kWidths) {
-    if (width <= columns) return width;
-  }
-  return 8;
-}
-
-// c[64 x Columns] (+)= a b, over 32 bytes of depth, with a in registers and b in shared memory. CuTe's atoms for all
-// the other widths would be slow to compile, so those take two instructions or more.
-template <class T, int Columns>
-__device__ void wgmma(const uint32_t (&a)[4], uint64_t b, float* c, bool accumulate) {
-  constexpr int kWidth = widest_atom(Columns);
-  const auto keep = accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero;
-  [&]<int... I>(cute::int_sequence<I...>) {
-    WgmmaAtom<T, kWidth>::fma(a[0], a[1], a[2], a[3], b, c[I]..., keep);
-  }(cute::make_int_sequence<kWidth / 2>{});
-  if constexpr (kWidth < Columns)
-    wgmma<T, Columns - kWidth>(a, b + kWidth * kRowBytes / 16, c + kWidth / 2, accumulate);
 }
 
 }  // namespace dq

@@ -19,10 +19,15 @@ namespace dq {
 template <class T>
 __device__ Pair<T> e2m1_pair(uint32_t word, int i) {
   constexpr uint32_t kSigns = 0x80008000, kMagnitudes = 0x01c001c0, kMantissas = 0x00400040;
-  const uint32_t moved = i == 0 ? word << 6 : i == 1 ? word << 2 : i == 2 ? word >> 4 | word << 28 : word;
-  const uint32_t in_place = i < 3 ? moved : select_bits(kMantissas, word >> 8, word);
-  if constexpr (kIsF16<T>) return bit_cast<Pair<T>>((moved & kSigns) | (in_place << 3 & kMagnitudes << 3));
-  else return bit_cast<Pair<T>>(in_place & (kSigns | kMagnitudes));
+  const int shift = i == 0 ? 6 : i == 1 ? 2 : 0;
+  if (i == 2) word = word >> 4 | word << 28;
+  if (i == 3) word = select_bits(kMantissas, word >> 8, word);
+  if constexpr (kIsF16<T>) {
+    // float16 wants the magnitudes three bits higher. Times 9 they are in both places, and the signs stay.
+    return bit_cast<Pair<T>>((word & (kSigns | kMagnitudes) >> shift) * (9 << shift) & (kSigns | kMagnitudes << 3));
+  } else {
+    return bit_cast<Pair<T>>(word << shift & (kSigns | kMagnitudes));
+  }
 }
 
 // A lane has a word for every two groups, whose bytes are both groups' scales for its first row, then for its second.
@@ -97,6 +102,54 @@ class E4m3Scales {
 struct Mxfp4 : Packing<4, kChunkColumns, 2 * kPanelRows> {
   template <class T, Scaling>
   using Record = Fp4Record<T, E8m0Scales<T>, 2>;
+
+  static constexpr int kGroupColumns = 2 * kChunkColumns;
+  template <class T>
+  using Operand = cute::conditional_t<sizeof(T) == 1, e5m2, T>;
+
+  // Of a row's four scales in two records, the largest is left for the sums, and the weights take each one's ratio to
+  // it. They are made as float16, whose upper byte is an e5m2.
+  template <class>
+  class ByteRecord {
+   public:
+    static constexpr bool kScalesSums = true;
+
+    __device__ void start(const int*) {}
+
+    __device__ void load(const char* record, int strip) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        bytes_[i] = reinterpret_cast<const uint32_t*>(record + i * kRecordBytes)[lane_rows(strip)];
+      largest_ = 0x10001;  // a byte of 0 stands for a number that has no exponent field in float32
+#pragma unroll
+      for (int step = 0; step < 4; ++step) largest_ = __vmaxu2(largest_, exponents(step));
+    }
+
+    __device__ void fragment(const dq::Codes<4>& codes, int step, uint32_t (&a)[4]) const {
+      // The largest gets float16's highest exponent field, 30. The 256 keeps the two halves from borrowing.
+      const uint32_t fields = __vmaxu2(exponents(step) + (256 + 30) * 0x10001u - largest_, 256 * 0x10001u);
+      const auto rows = bit_cast<Pair<f16>>((fields - 256 * 0x10001u) << 10);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto weights = [&](int pair) {
+          return bit_cast<uint32_t>(
+              __hmul2(e2m1_pair<f16>(codes.words[step % 2 * 2 + i / 2], pair), both(rows, i % 2)));
+        };
+        a[i] = __byte_perm(weights(i % 2), weights(i % 2 + 2), 0x7351);
+      }
+    }
+
+    __device__ float2 scales() const { return {__int_as_float(largest_ << 23), __int_as_float(largest_ >> 16 << 23)}; }
+    __device__ float2 final_factors() const { return {0.5f, 0.5f}; }
+
+   private:
+    // A step's two scales, for the lane's first row in the low half and for its second in the high one.
+    __device__ uint32_t exponents(int step) const {
+      return __byte_perm(bytes_[step / 2], 0, step % 2 ? 0x4341 : 0x4240);
+    }
+
+    uint32_t bytes_[2], largest_;
+  };
 };
 
 struct Nvfp4 : Packing<4, kChunkColumns, 4 * kPanelRows> {

@@ -10,8 +10,9 @@
 //   fragment(codes, step, a)   16 columns of the chunk; register i holds two adjacent ones of the lane's row i % 2
 //   scales(), final_factors()  for the two rows; the finished sums are still to be multiplied by the second
 //
-// A format that can meet 8-bit activations also has a ByteRecord<T>, with the same members. Its fragments are unscaled
-// codes of the 8-bit type T, and its steps are the four runs of 32 columns in two chunks.
+// A format that can meet 8-bit activations of type T also has a ByteRecord<T>, which loads the records of kGroupColumns
+// columns. Its fragments are exact 8-bit weights that still lack scales(), and its steps are the four runs of 32
+// columns in two chunks.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -50,6 +51,8 @@ struct Codes {
 template <int Bits, int Span, int RecordBytes>
 struct Packing {
   using Codes = dq::Codes<Bits>;
+  template <class T>
+  using Operand = T;  // what the weights are when they meet activations of type T
   static constexpr bool kPerChannel = Span == 0;
   static constexpr int kChunkBytes = kPanelRows * kChunkColumns * Bits / 8, kRecordBytes = RecordBytes;
   static constexpr int kGroupColumns = Span ? Span : 128;  // that share one of a ByteRecord's scales

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kDenseThreads) dequantize(const __grid_constan
   if (pick >= p.stored_pieces)
     __assertfail("index out of range", "dequantize.cuh", __LINE__, "dequantize", sizeof(char));
   const uint64_t first_row = pick * p.piece_rows + row_in_piece, panel = first_row / kPanelRows;
-  const double2 channels = ChannelScales<F>(p.records, p.records_per_panel, panel, strip).load_exact();
+  const double2 channels = ChannelScales<F>(p.records, p.records_per_panel, panel, lane_rows(strip)).load_exact();
   typename F::Codes codes;
   codes.load(p.words + (panel * p.chunks + chunk) * F::kChunkBytes, strip);
   Record record;

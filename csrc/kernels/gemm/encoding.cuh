@@ -9,8 +9,9 @@ namespace dq {
 template <class InputType, class MmaType, class OutputType, class Weights>
 struct Encoding : Weights {
   using Input = InputType;    // the activations in memory
-  using Mma = MmaType;        // both operands of the tensor core
+  using Mma = MmaType;        // the activations in the tensor core
   using Output = OutputType;  // also of the residual
+  using Weight = typename Weights::template Operand<Mma>;
 
   static constexpr bool kRounded = sizeof(Input) == 1, kIsInt8 = cute::is_same_v<Input, int8_t>;
   static constexpr int kStepColumns = 32 / sizeof(Input);  // of one instruction
@@ -37,13 +38,13 @@ __device__ inline void prefetch_line_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The scales of a lane's two whole rows, in formats that have them. They end the panel's records.
+// The scales of two whole rows, in formats that have them. They end the panel's records, and `rows` is as lane_rows.
 template <class F>
 class ChannelScales {
  public:
-  __device__ ChannelScales(const char* records, int records_per_panel, int64_t panel, int strip) {
+  __device__ ChannelScales(const char* records, int records_per_panel, int64_t panel, int rows) {
     const char* end = records + (panel + 1) * records_per_panel * F::kRecordBytes;
-    address_ = reinterpret_cast<const double2*>(end) - kPanelRows / 2 + lane_rows(strip);
+    address_ = reinterpret_cast<const double2*>(end) - kPanelRows / 2 + rows;
   }
 
   __device__ void prefetch() const {

@@ -167,7 +167,7 @@ class WarpMma {
   template <class Sum>
   static __device__ void multiply_strip(const Fragments& fragments, int strip, Sum* sums) {
 #pragma unroll
-    for (int j = 0; j < kSums; j += 4) mma<typename F::Mma>(fragments.weights[strip], fragments.x + j / 2, sums + j);
+    for (int j = 0; j < kSums; j += 4) mma<typename F::Weight>(fragments.weights[strip], fragments.x + j / 2, sums + j);
   }
 
   // A group has sums of its own, which are scaled and added to the totals after its last step.

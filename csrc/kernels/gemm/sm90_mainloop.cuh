@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/sm90.cuh"
+#include "common/wgmma.cuh"
 #include "gemm/problem.cuh"
 #include "gemm/stage.cuh"
 

@@ -1,37 +1,34 @@
 // Hopper, many tokens: pairs of blocks stay on their SMs and walk through large tiles.
 //
 // The two blocks of a cluster take adjacent channels of the same tokens; each loads half of the activations and
-// multicasts it to both. In a block, one warp loads weights and one activations, one warp per consumer warpgroup moves
-// its output (and residual) by TMA, and the consumers only multiply, so a tile is stored while the next is computed.
+// multicasts it to both. In a block, one warp loads weights and one activations, one moves the output (and residual) by
+// TMA, and the consumers only multiply, so a tile is stored while the next is computed.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/copy_sm75.hpp>
-
-#include "gemm/epilogue.cuh"
 #include "gemm/sm90_byte_mainloop.cuh"
-#include "gemm/tile_schedule.cuh"
+#include "gemm/sm90_persistent_outputs.cuh"
 #include "gemm/tile_weights.cuh"
-#include "gemm/token_scales.cuh"
 
 namespace dq {
 
-constexpr int kPair = 2, kBoxTokens = kUnitTokens / kPair;
+constexpr int kPair = 2;
 constexpr int kAhead = 8;  // steps by which a narrow piece's prefetch runs ahead of its loads
 
-// Each of two warpgroups multiplies Panels panels. A gated pair of panels gives one panel of output.
-template <class Encoding, int Tokens, int Panels, Activation Act, bool Gated, bool Routed>
+// Each of Teams warpgroups multiplies Panels panels. A gated pair of panels gives one panel of output.
+template <class Encoding, int Tokens, int Teams, int Panels, Activation Act, bool Gated, bool Routed>
 struct PersistentTile {
   static_assert(Panels % 2 == 0 || !Gated, "a thread needs a channel's gate and up sums");
   using F = Encoding;
   static constexpr Activation kActivation = Act;
   static constexpr bool kGated = Gated, kRouted = Routed;
-  static constexpr int kUnits = Tokens / kUnitTokens, kPanels = Panels, kOutputPanels = Panels >> Gated;
-  static constexpr int kTeams = 2, kThreads = 128 * (kTeams + 1);
-  static constexpr int kConsumerRegisters = F::kRounded ? 232 : 224, kLoaderRegisters = 504 - 2 * kConsumerRegisters;
+  static constexpr int kUnitTokens = Tokens % kUsualUnitTokens ? Tokens : kUsualUnitTokens;
+  static constexpr int kTokens = Tokens, kUnits = Tokens / kUnitTokens, kPanels = Panels;
+  static constexpr int kTeams = Teams, kThreads = 128 * (kTeams + 1);
+  static constexpr int kLoaderRegisters = F::kRounded ? 40 : 56;
+  static constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / Teams / 8 * 8;
   using Stage = dq::Stage<F, Tokens, kTeams * Panels, F::kRowChunks>;
-  using Outputs = char[kTeams][kOutputPanels][kUnits][kUnitTokens * kRowBytes];
   using Mma = Mainloop<F, Stage, Panels, F::kRowChunks, Scaling::kWeights>;
   using Schedule = cute::conditional_t<Routed, RoutedSchedule, TileSchedule<kUnits>>;
 };
@@ -39,9 +36,9 @@ struct PersistentTile {
 template <class Tile>
 class PersistentBlock {
   using F = typename Tile::F;
-  using T = typename F::Output;
   using Stage = typename Tile::Stage;
-  using Outputs = typename Tile::Outputs;
+  using Outputs = PieceOutputs<Tile>;
+  static constexpr int kUnitTokens = Tile::kUnitTokens, kBoxTokens = kUnitTokens / kPair;
 
  public:
   __device__ PersistentBlock(const PersistentProblem& problem, char* shared)
@@ -52,16 +49,16 @@ class PersistentBlock {
         full_(reinterpret_cast<uint64_t*>(stages_ + p_.stages)),
         empty_(full_ + p_.stages),
         writable_(empty_ + p_.stages),
-        written_(writable_ + Tile::kTeams) {}
+        written_(writable_ + 1) {}
 
   __device__ void init_barriers() const {
     if (threadIdx.x < p_.stages) {
       Barrier::init(full_ + threadIdx.x, 2);                          // for the weights and the activations
       Barrier::init(empty_ + threadIdx.x, kPair * Tile::kTeams * 4);  // a multicast overwrites both blocks' stages
     }
-    if (threadIdx.x < Tile::kTeams) {
-      Barrier::init(writable_ + threadIdx.x, 1);
-      Barrier::init(written_ + threadIdx.x, 128);
+    if (threadIdx.x == 0) {
+      Barrier::init(writable_, 1);
+      Barrier::init(written_, 128 * Tile::kTeams);
     }
     cutlass::arch::fence_barrier_init();
     cluster_sync_shared();
@@ -119,32 +116,32 @@ class PersistentBlock {
       Barrier::wait(empty_ + cursor.slot, cursor.phase ^ 1);
   }
 
-  // Run by one thread. It loads any residual into the team's buffer, lets the team write its results there, and
-  // stores them.
-  __device__ void move_outputs(int team, const TensorMap& out, const TensorMap& residual) const {
+  // Run by a whole warp. It fetches what a piece's sums lack, lets the teams write their results, and stores those.
+  __device__ void move_outputs(const TensorMap& out, const TensorMap& residual) const {
     wait_for_previous_kernel();
+    const bool copies = threadIdx.x % 32 == 0;
+    auto schedule = make_schedule();
     uint32_t phase = 0;
-    for (auto schedule = make_schedule(); !schedule.done(); phase ^= 1) {
-      const Piece piece = schedule.next();
-      const auto for_each_box = [&](auto copy) {
-#pragma unroll 1
-        for (int i = 0; i < Tile::kOutputPanels * piece.units; ++i) {
-          const int panel = i % Tile::kOutputPanels, unit = i / Tile::kOutputPanels;
-          copy(outputs_[team][panel][unit], first_channel(piece, team, panel), (piece.first_unit + unit) * kUnitTokens);
+    for (Piece piece = next_or_none(schedule), following; piece.units > 0; piece = following, phase ^= 1) {
+      following = next_or_none(schedule);
+      outputs_.fetch_factors(p_, work_of(piece), piece.first_unit * kUnitTokens);
+      __syncwarp();
+      if (copies) {
+        outputs_.next_units = following.units;
+        Barrier::arrive_and_expect_tx(writable_, p_.residual ? Outputs::bytes(piece) : 0);
+        if (p_.residual) {
+          outputs_.for_each_box(work_of(piece), piece, [&](char* box, int channel, int token) {
+            cute::SM90_TMA_LOAD_2D::copy(&residual, writable_, kEvictNormal, box, channel, token);
+          });
         }
-      };
-      const int bytes = Tile::kOutputPanels * piece.units * kUnitTokens * kRowBytes;
-      Barrier::arrive_and_expect_tx(writable_ + team, p_.residual ? bytes : 0);
-      if (p_.residual) {
-        for_each_box([&](char* box, int channel, int token) {
-          cute::SM90_TMA_LOAD_2D::copy(&residual, writable_ + team, kEvictNormal, box, channel, token);
+        Barrier::wait(written_, phase);
+        outputs_.for_each_box(work_of(piece), piece, [&](char* box, int channel, int token) {
+          cute::SM90_TMA_STORE_2D::copy(&out, box, channel, token);
         });
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
       }
-      Barrier::wait(written_ + team, phase);
-      for_each_box(
-          [&](char* box, int channel, int token) { cute::SM90_TMA_STORE_2D::copy(&out, box, channel, token); });
-      cute::tma_store_arrive();
-      cute::tma_store_wait<0>();
+      __syncwarp();
     }
   }
 
@@ -153,32 +150,17 @@ class PersistentBlock {
     wait_for_previous_kernel();
     typename Tile::Mma mma(p_);
     RingReader<Stage, kPair> ring(stages_, full_, empty_, p_.stages);
+    auto schedule = make_schedule();
     uint32_t phase = 0;
-    for (auto schedule = make_schedule(); !schedule.done(); phase ^= 1) {
-      const Piece piece = schedule.next();
-      const auto channels = [&](int panel) {
-        return channel_scales<F, Stage>(p_, work_of(piece), team * Tile::kPanels + panel, threadIdx.x / 32 % 4);
-      };
-#pragma unroll
-      for (int i = 0; i < Tile::kPanels; ++i) channels(i).prefetch();
-      const TokenScales<F> token_scales(p_, piece.first_unit * kUnitTokens);
-      token_scales.prefetch(Stage::kTokens);
-      with_units(piece.units, [&]<int Units>() {
+    for (int units = next_or_none(schedule).units; units > 0; phase ^= 1) {
+      with_units(units, [&]<int Units>() {
         mma.template run<Units * kUnitTokens>(ring, steps(), Slice{team * Tile::kPanels});
-        token_scales.template apply<Units * kUnitTokens>(mma.sums);
-        float2 factors[Tile::kPanels], biases[Tile::kOutputPanels][2];
-#pragma unroll
-        for (int i = 0; i < Tile::kPanels; ++i) factors[i] = product(mma.final_factors(i), channels(i).load());
-#pragma unroll
-        for (int i = 0; i < 2 * Tile::kOutputPanels; ++i) {
-          const int row = threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
-          biases[i / 2][i % 2] = load_biases(p_, piece.expert, first_channel(piece, team, i / 2) + row);
-        }
-        Barrier::wait(writable_ + team, phase);
-        write_outputs<Units>(mma, factors, biases, team);
+        Barrier::wait(writable_, phase);
+        outputs_.template write<Units>(p_, mma, team);
       });
+      units = __shfl_sync(~0u, outputs_.next_units, 0);  // the shuffle tells the compiler that all lanes agree
       cutlass::arch::fence_view_async_shared();
-      Barrier::arrive(written_ + team);
+      Barrier::arrive(written_);
     }
   }
 
@@ -197,45 +179,14 @@ class PersistentBlock {
     else if constexpr (Units > 1) with_units<Units - 1>(units, body);
   }
 
-  // The sums are [channel, token]; stmatrix transposes them, 16 channels by 16 tokens at a time.
-  template <int Units>
-  __device__ void write_outputs(const typename Tile::Mma& mma, const float2 (&factors)[Tile::kPanels],
-                                const float2 (&biases)[Tile::kOutputPanels][2], int team) const {
-    const int lane = threadIdx.x % 32, strip = threadIdx.x / 32 % 4;
-    const int corner = swizzled_offset(lane / 16 * 8 + lane % 8, strip * 2 + lane / 8 % 2);
-#pragma unroll
-    for (int i = 0; i < Tile::kOutputPanels * Units * 4; ++i) {
-      const int panel = i / (Units * 4), block = i % (Units * 4);
-      const int own = panel << Tile::kGated, up = own + Tile::kGated;
-      auto& row =
-          reinterpret_cast<cute::uint128_t&>(outputs_[team][panel][block / 4][block % 4 * 16 * kRowBytes + corner]);
-      uint32_t pairs[4] = {};
-      if (p_.residual) cute::SM75_U16x8_LDSM_T::copy(row, pairs[0], pairs[1], pairs[2], pairs[3]);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const auto value = [&](int index, float residual) {
-          const auto biased = [&](int from, float bias) {
-            return __fadd_rn(__fmul_rn(mma.sums[from][index], of_row(factors[from], index)), bias);
-          };
-          const float2 bias = biases[panel][j % 2];
-          return finish(Tile::kActivation, Tile::kGated, biased(own, bias.x), biased(up, bias.y), residual);
-        };
-        const float2 residuals = widen(bit_cast<Pair<T>>(pairs[j]));
-        const int index = block * 8 + j * 2;
-        pairs[j] = bit_cast<uint32_t>(narrow<T>(value(index, residuals.x), value(index + 1, residuals.y)));
-      }
-      cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], row);
-    }
+  static __device__ Piece next_or_none(typename Tile::Schedule& schedule) {
+    return schedule.done() ? Piece{} : schedule.next();
   }
 
   __device__ int steps() const { return ceil_div(p_.chunks, Stage::kChunks); }
   static __device__ int rank() { return blockIdx.x % kPair; }
   __device__ auto make_schedule() const { return typename Tile::Schedule(problem_, blockIdx.x / kPair); }
   static __device__ Work work_of(const Piece& piece) { return {piece.channel_tile * kPair + rank(), piece.expert}; }
-
-  static __device__ int first_channel(const Piece& piece, int team, int panel) {
-    return ((work_of(piece).channel_tile * Tile::kTeams + team) * Tile::kOutputPanels + panel) * kPanelRows;
-  }
 
   const PersistentProblem& problem_;
   const Problem& p_;
@@ -252,18 +203,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     sm90_persistent(const __grid_constant__ PersistentProblem p, const __grid_constant__ TensorMap x,
                     const __grid_constant__ TensorMap x_end, const __grid_constant__ TensorMap out,
                     const __grid_constant__ TensorMap residual) {
-  static_assert(Planned::kStage == sizeof(typename Tile::Stage) &&
-                Planned::kEpilogue == sizeof(typename Tile::Outputs));
+  static_assert(Planned::kStage == sizeof(typename Tile::Stage) && Planned::kEpilogue == sizeof(PieceOutputs<Tile>));
   const PersistentBlock<Tile> block(p, pinned_shared_memory());
   block.init_barriers();
 
   const int warp = warp_index();
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kLoaderRegisters>();
-    if (cute::elect_one_sync()) {
+    if (warp == 2) {
+      block.move_outputs(out, residual);
+    } else if (cute::elect_one_sync()) {
       if (warp == 0) block.load_weights();
       else if (warp == 1) block.load_activations(x, x_end);
-      else block.move_outputs(warp - 2, out, residual);
     }
     leave_cluster();
   } else {

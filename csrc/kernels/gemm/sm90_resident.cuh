@@ -174,7 +174,7 @@ class ResidentBlock {
   // Of this thread's row in the gate's half, which is the only one without a gate, or in the up half.
   __device__ float2 scale_and_bias(int half) const {
     const int strip = first_strip_ + warp_ + half * p_.strips;
-    const float2 scales = ChannelScales<F>(p_.records, p_.records_per_panel, strip / 4, strip % 4).load();
+    const float2 scales = ChannelScales<F>(p_.records, p_.records_per_panel, strip / 4, lane_rows(strip % 4)).load();
     const float bias = p_.bias ? load_float(p_.bias, p_.bias_type, channel() + half * p_.strips * kStripRows) : 0.f;
     return {lane_ % 2 ? scales.y : scales.x, bias};
   }

@@ -1,16 +1,16 @@
 // Which tiles a worker of the persistent kernel computes.
 //
 // Whole waves of full tiles come first, in bands: a few token tiles sweep all the channels together, so that their
-// activations stay in L2. What remains (less than a wave, and the ragged last tokens) is cut into units of 64 tokens
-// and dealt out. No sum is shared between workers, so the last wave needs no reduction and no lock.
+// activations stay in L2. What remains (less than a wave, and the ragged last tokens) is cut into units of tokens and
+// dealt out. No sum is shared between workers, so the last wave needs no reduction and no lock.
 #pragma once
 
 #include "gemm/problem.cuh"
 
 namespace dq {
 
-constexpr int kUnitTokens = 64;
-constexpr int kBand = 4;  // token tiles
+constexpr int kUsualUnitTokens = 64;  // a tile that is no multiple of this is a single unit
+constexpr int kBand = 4;              // token tiles
 
 // dqgemm/gemm/cuda/waves.py chooses the shares.
 struct Waves {
@@ -82,7 +82,7 @@ class RoutedSchedule {
     const Route own = route();
     const int channel_tile = tile_ % p_.channel_tiles;
     tile_ += w_.workers;
-    return {channel_tile, own.first_token / kUnitTokens, ceil_div(own.tokens, kUnitTokens), own.expert};
+    return {channel_tile, own.first_token / kUsualUnitTokens, ceil_div(own.tokens, kUsualUnitTokens), own.expert};
   }
 
  private:

@@ -58,7 +58,7 @@ class TileWeights {
 // For a lane's two rows in strip `strip` of the tile's panel `local`.
 template <class F, class Stage>
 __device__ ChannelScales<F> channel_scales(const Problem& p, const Work& work, int local, int strip) {
-  return {p.records, p.records_per_panel, stored_panel(p, work, Stage::kPanels, local), strip};
+  return {p.records, p.records_per_panel, stored_panel(p, work, Stage::kPanels, local), lane_rows(strip)};
 }
 
 }  // namespace dq

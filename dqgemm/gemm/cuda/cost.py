@@ -27,11 +27,13 @@ def weight_megabytes(gemm: Gemm) -> float:
 
 
 def byte_chunk(encoding: Encoding, tokens: int, c: Constants) -> float:
-    """What one chunk of one panel costs an SM with 8-bit activations. 8-bit codes need almost no decoding."""
-    adds_every_chunk = encoding.codec.record_span == CHUNK_COLUMNS
-    return c["byte_decode"] * (encoding.codec.bits == 4) + tokens * (
-        c["byte_multiply"] + c["byte_add"] * adds_every_chunk
-    )
+    """What one chunk of one panel costs an SM with 8-bit activations.
+
+    8-bit codes need almost no decoding, and FP4 codes the most, because they are scaled too.
+    """
+    codec = encoding.codec
+    decode = c["byte_decode"] * (codec.bits == 4) + c["byte_scale"] * codec.scales_exactly
+    return decode + tokens * (c["byte_multiply"] + c["byte_add"] * (codec.scale_span == CHUNK_COLUMNS))
 
 
 def random_routing(gemm: Gemm) -> tuple[float, list[float]]:
@@ -95,7 +97,8 @@ def tiled_microseconds(gemm: Gemm, plan: GemmPlan, device: Device, c: Constants)
 
     outputs = tile.rows * (c["partials"] * tile.teams_k * tile.tokens + c["store"] * tokens / splits)
     ends = c["wave"] + c["first_stage"] * tile.stage_bytes(encoding) / 1e6 + outputs
-    exchange = (splits > 1) * (c["split"] + c["split_each"] * splits + c["split_sums"] * tile.rows * tokens * per_sm)
+    sums = tile.rows * (c["split_sums"] * tokens + c["split_wide"] * max(tokens - 64, 0)) * per_sm
+    exchange = (splits > 1) * (c["split"] + c["split_each"] * splits + sums)
     in_the_way = c["alone"] * (resident <= per_sm) + c["full"] * (room <= per_sm)  # of the next kernel's blocks
     start = c["launch"] + in_the_way + c["deep"] * in_flight
     return start + slowest(c["hiding"], compute, loading) + waves * ends + exchange

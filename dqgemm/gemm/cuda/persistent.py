@@ -10,7 +10,17 @@ from dqgemm.gemm.cuda.arguments import PersistentProblem, Waves
 from dqgemm.gemm.cuda.cost import byte_chunk, random_routing, slowest, weight_megabytes
 from dqgemm.gemm.cuda.launch import Binding, tensor_map
 from dqgemm.gemm.cuda.problem import Encoding, Gemm, Operands
-from dqgemm.gemm.cuda.tile import BARRIER_PAIR_BYTES, Constants, GemmPlan, Launcher, Tile, most_stages
+from dqgemm.gemm.cuda.tile import (
+    BARRIER_PAIR_BYTES,
+    SUMS,
+    SWIZZLE_BYTES,
+    WEIGHTS,
+    Constants,
+    GemmPlan,
+    Launcher,
+    Tile,
+    most_stages,
+)
 from dqgemm.gemm.cuda.waves import Pieces, deal
 from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.runtime import Device, Kernel, ceil_div
@@ -18,7 +28,6 @@ from dqgemm.runtime.names import instance
 
 UNIT_TOKENS = 64  # the last wave is cut into pieces at multiples of this
 PAIR = 2  # blocks in a cluster
-BOX_TOKENS = UNIT_TOKENS // PAIR  # of x, in one copy
 
 
 class PersistentTile(Tile):
@@ -32,6 +41,10 @@ class PersistentTile(Tile):
         return 128 * (self.teams + 1)
 
     @property
+    def unit(self) -> int:
+        return self.tokens if self.tokens % UNIT_TOKENS else UNIT_TOKENS
+
+    @property
     def can_gate(self) -> bool:
         """The gate is applied in registers, so one team needs both panels."""
         return self.team_rows == 2 * PANEL_ROWS
@@ -41,10 +54,12 @@ class PersistentTile(Tile):
         return ceil_div(gemm.format.out_features, self.rows * PAIR)
 
     def epilogue_bytes(self, gated: bool) -> int:
-        return self.tokens * (self.rows >> gated) * 2
+        """The results; and before them each row's scale and bias, each token's scale and the next piece's width."""
+        factors = 8 * self.rows + 4 * self.tokens + 16
+        return ceil_div(factors, SWIZZLE_BYTES) * SWIZZLE_BYTES + self.tokens * (self.rows >> gated) * 2
 
     def shared_bytes(self, encoding: Encoding, gated: bool, stages: int) -> int:
-        barriers = BARRIER_PAIR_BYTES * (stages + self.teams)
+        barriers = BARRIER_PAIR_BYTES * (stages + 1)
         return stages * self.stage_bytes(encoding) + self.epilogue_bytes(gated) + barriers
 
     def stage_counts(self, encoding: Encoding, gated: bool, device: Device) -> list[int]:
@@ -60,18 +75,20 @@ class PersistentTile(Tile):
 
     def waves(self, gemm: Gemm, device: Device) -> tuple[Waves, set[Pieces]]:
         """How the tiles are dealt out, and the different shares of the last wave that clusters get."""
-        units = ceil_div(gemm.tokens, UNIT_TOKENS)
-        return deal(device.sm_count // PAIR, self.tokens // UNIT_TOKENS, self.channel_tiles(gemm), units)
+        units = ceil_div(gemm.tokens, self.unit)
+        return deal(device.sm_count // PAIR, self.tokens // self.unit, self.channel_tiles(gemm), units)
 
     def microseconds(self, gemm: Gemm, splits: int, stages: int, device: Device, constants: Constants) -> float:
-        panels, tile_units, c = self.rows // PANEL_ROWS, self.tokens // UNIT_TOKENS, constants
+        panels, tile_units, c = self.rows // PANEL_ROWS, self.tokens // self.unit, constants
 
         def piece(units: int) -> float:
+            tokens = units * self.unit
             if gemm.rounded_to:
-                compute = panels * byte_chunk(gemm.encoding, units * UNIT_TOKENS, c)
+                issue = byte_chunk(gemm.encoding, tokens, c)
             else:
-                compute = panels * (c["dequantize"] + c["int8"] * (gemm.format.bits == 8) + c["multiply"] * units)
-            ends = c["piece"] + c["store"] * panels * units
+                issue = c["dequantize"] + c["int8"] * (gemm.format.bits == 8) + c["multiply"] * tokens
+            compute = panels * issue + c["panel_turns"] * (self.team_rows > PANEL_ROWS)
+            ends = c["piece"] + c["store"] * panels * tokens
             return gemm.chunks * slowest(c["softness"], compute, c["latency"] / (stages * self.chunks)) + ends
 
         if gemm.experts:
@@ -92,7 +109,7 @@ class PersistentTile(Tile):
         """The activation is compiled in, because the sums leave no registers for choosing one."""
         function, gated = f"dq::Activation({kernel_function(activation)})", is_gated(activation)
         panels = self.team_rows // PANEL_ROWS
-        shape = instance("PersistentTile", encoding.cpp_type, self.tokens, panels, function, gated, routed)
+        shape = instance("PersistentTile", encoding.cpp_type, self.tokens, self.teams, panels, function, gated, routed)
         return self._kernel("sm90_persistent", shape, encoding, gated, PersistentProblem)
 
     def bind(self, gemm: Gemm, splits: int, stages: int, operands: Operands, index: int) -> Launcher:
@@ -101,22 +118,33 @@ class PersistentTile(Tile):
         if gemm.experts:
             waves = dataclasses.replace(waves, token_tiles=self.token_tiles(gemm))
         problem = PersistentProblem(gemm=binding.problem(min(binding.prefetch_steps(), stages)), waves=waves)
-        shape, box = (gemm.width, gemm.tokens), (PANEL_ROWS, UNIT_TOKENS)
+        shape, box, x_box = (gemm.width, gemm.tokens), (PANEL_ROWS, self.unit), self.unit // PAIR
         maps = [
-            binding.x_map(BOX_TOKENS),
-            binding.x_map(gemm.tokens % BOX_TOKENS or BOX_TOKENS),
+            binding.x_map(x_box),
+            binding.x_map(gemm.tokens % x_box or x_box),
             tensor_map("out", shape, operands.out_stride, box),
             tensor_map("residual", shape, operands.residual_stride, box),
         ]
         return binding.launch(waves.workers * PAIR, problem, PAIR, maps)
 
 
+# fmt: off
 TILES = [
-    PersistentTile(tokens, team_rows, team_chunks=1, teams_n=2, teams_k=1)
-    for tokens, team_rows in ((128, 128), (192, 64), (256, 64))
+    #            tokens  team's rows and chunks  teams over N, K, M  scaling
+    PersistentTile(128,       128, 1,                 2, 1, 1,        WEIGHTS),
+    PersistentTile(144,        64, 1,                 2, 1, 1,        WEIGHTS),
+    PersistentTile(144,        64, 1,                 3, 1, 1,        WEIGHTS),
+    PersistentTile(160,        64, 1,                 2, 1, 1,        WEIGHTS),
+    PersistentTile(160,        64, 1,                 3, 1, 1,        WEIGHTS),
+    PersistentTile(176,        64, 1,                 2, 1, 1,        WEIGHTS),
+    PersistentTile(176,        64, 1,                 3, 1, 1,        WEIGHTS),
+    PersistentTile(192,        64, 1,                 2, 1, 1,        WEIGHTS),
+    PersistentTile(208,        64, 1,                 2, 1, 1,        WEIGHTS),
+    PersistentTile(256,        64, 1,                 2, 1, 1,        WEIGHTS),
 ]
-# Each group's sums need registers too, which leaves no room for 256 tokens.
 BYTE_TILES = [
-    PersistentTile(tokens, team_rows, team_chunks=2, teams_n=2, teams_k=1, scale_sums=True)
-    for tokens, team_rows in ((128, 128), (192, 64))
+    PersistentTile(128,       128, 2,                 2, 1, 1,        SUMS),
+    PersistentTile(192,        64, 2,                 2, 1, 1,        SUMS),
+    PersistentTile(256,        64, 2,                 2, 1, 1,        SUMS),
 ]
+# fmt: on

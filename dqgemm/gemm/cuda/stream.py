@@ -110,16 +110,18 @@ TILES = [
     StreamTile(128,        64, 2,                 1, 2, 1,        WEIGHTS, 1),
     StreamTile(128,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
     StreamTile(128,        64, 2,                 3, 1, 1,        WEIGHTS, 1),
-    StreamTile(144,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(136,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
+    StreamTile(136,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(152,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(152,        64, 1,                 3, 1, 1,        WEIGHTS, 1),
     StreamTile(160,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
     StreamTile(160,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
     StreamTile(160,        64, 1,                 3, 1, 1,        WEIGHTS, 1),
+    StreamTile(176,        64, 2,                 2, 1, 1,        WEIGHTS, 1),
+    StreamTile(200,        64, 1,                 1, 2, 1,        WEIGHTS, 1),
     StreamTile(200,        64, 1,                 2, 1, 1,        WEIGHTS, 1),
 ]
 BYTE_TILES = [
-    StreamTile( 64,        64, 2,                 2, 1, 1,        SUMS,    2),
-    StreamTile( 64,        64, 2,                 3, 1, 1,        SUMS,    1),
-    StreamTile(128,        64, 2,                 1, 1, 1,        SUMS,    2),
     StreamTile(128,        64, 2,                 1, 2, 1,        SUMS,    1),
     StreamTile(128,        64, 2,                 2, 1, 1,        SUMS,    1),
 ]

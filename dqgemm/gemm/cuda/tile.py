@@ -14,6 +14,7 @@ from dqgemm.runtime import Device, Kernel, ceil_div
 from dqgemm.runtime.names import instance
 
 ROW_BYTES = 128  # of a swizzled row of one token's activations
+SWIZZLE_BYTES = 8 * ROW_BYTES  # the pattern repeats every eight rows
 BARRIER_PAIR_BYTES = 16
 RESERVED_SHARED = 1024  # bytes that the system takes for each block
 MAX_STAGES = 12
@@ -114,10 +115,9 @@ class Tile(ABC):
         return self.rows // PANEL_ROWS * encoding.panel_bytes(self.chunks)
 
     def stage_bytes(self, encoding: Encoding) -> int:
-        swizzle_period = 8 * ROW_BYTES
         rows = self.tokens * self.chunks * CHUNK_COLUMNS * encoding.input.itemsize // ROW_BYTES
         scales = 4 * rows if encoding.input == torch.int8 else 0
-        return rows * ROW_BYTES + ceil_div(self.weight_bytes(encoding) + scales, swizzle_period) * swizzle_period
+        return rows * ROW_BYTES + ceil_div(self.weight_bytes(encoding) + scales, SWIZZLE_BYTES) * SWIZZLE_BYTES
 
     def epilogue_bytes(self, gated: bool) -> int:
         """Each team over K leaves float32 sums, in rows that are padded against bank conflicts."""

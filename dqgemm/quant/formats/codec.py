@@ -116,7 +116,7 @@ class Codec(ABC):
 
     @property
     def byte_types(self) -> tuple[torch.dtype, ...]:
-        """The 8-bit types that hold the codes exactly, if this packing gains from activations of those types."""
+        """The 8-bit types of activations that this packing gains from, and meets with exact weights."""
         return ()
 
     @property

@@ -110,6 +110,10 @@ class Mxfp4(Fp4):
     fixed_group_size, scale_spans, scales_per_record = 32, (32,), 2
     scale_type, largest_scale_byte, scale_shifts = torch.float8_e8m0fnu, 252, (-1, 1)
 
+    @property
+    def byte_types(self) -> tuple[torch.dtype, ...]:
+        return (E4M3,)
+
     @classmethod
     def round(cls, weight: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Scales]:
         """A group's largest magnitude becomes 3.5 to 7 steps. Clipping those past 6 errs less than a coarser scale."""
