@@ -60,7 +60,7 @@ def byte_cases(arch):
     device = typical_device(arch)
     for multistage in {False, arch == "sm_90a"}:
         native = [e for e in BYTE_ENCODINGS if e.input == rounded_type(e.codec, device, multistage)]
-        encodings = native[ARCHS.index(arch) :: 5]
+        encodings = [*native[ARCHS.index(arch) :: 5], native[-1]]
         yield from zip(tiles_for(encodings[0], device, multistage), itertools.cycle(encodings[::-1]))
 
 

@@ -141,6 +141,10 @@ def test_mxfp4_experts(force_rounding, family):
     check_experts(force_rounding(E4M3), "gpt-oss", 400, fp4(Mxfp4))
 
 
+def test_mxfp4_experts_on_the_persistent_kernel(persistent_experts, force_rounding):
+    check_experts(force_rounding(E4M3), "weights-on-input", 170, fp4(Mxfp4))
+
+
 @pytest.mark.parametrize("kind", ["weights-on-input", "no-gate"])
 def test_experts_on_the_persistent_kernel(persistent_experts, force_rounding, kind, monkeypatch):
     """With many waves of tiles it must also give the bits of a streaming tile that adds in the same order."""

@@ -42,8 +42,8 @@ def linked_gemms(tokens):
 
 def long_mixture():
     experts = dqgemm.QuantExperts.from_float(randn(8, 2048, 1024) / 32, randn(8, 1024, 1024) / 32, input_bits=8)
-    weights, index = torch.randn(2048, 8, device="cuda").topk(2)
-    return partial(experts, randn(2048, 1024), index, weights)
+    weights, index = torch.randn(4096, 8, device="cuda").topk(2)
+    return partial(experts, randn(4096, 1024), index, weights)
 
 
 def resident_gemms():
@@ -105,7 +105,8 @@ CALLS = {
     "gemm-large": partial(gemm, 1100, 4096, 512),
     "gemm-three-teams": partial(gemm, 700, 6144, 4096),
     "gemm-rounded": partial(gemm, 700, 8192, 4096, input_bits=8),
-    "gemm-rounded-few-tokens": partial(gemm, 128, 28672, 4096, input_bits=8),
+    "gemm-rounded-few-tokens": partial(gemm, 128, 8192, 8192, input_bits=8),
+    "gemm-rounded-in-two-parts": partial(gemm, 2048, 4096, 4096, input_bits=8),
     "gemm-linked": partial(linked_gemms, 3),
     "gemm-resident": resident_gemms,
     "mixture": partial(mixture, 20),

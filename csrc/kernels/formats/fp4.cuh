@@ -108,7 +108,7 @@ struct Mxfp4 : Packing<4, kChunkColumns, 2 * kPanelRows> {
   using Operand = cute::conditional_t<sizeof(T) == 1, e5m2, T>;
 
   // Of a row's four scales in two records, the largest is left for the sums, and the weights take each one's ratio to
-  // it. They are made as float16, whose upper byte is an e5m2.
+  // it. They are made as float16, whose upper byte is an e5m2. That is exact for ratios down to 2 ** -16.
   template <class>
   class ByteRecord {
    public:
@@ -140,7 +140,7 @@ struct Mxfp4 : Packing<4, kChunkColumns, 2 * kPanelRows> {
     }
 
     __device__ float2 scales() const { return {__int_as_float(largest_ << 23), __int_as_float(largest_ >> 16 << 23)}; }
-    __device__ float2 final_factors() const { return {0.5f, 0.5f}; }
+    __device__ float2 final_factors() const { return {0.5f, 0.5f}; }  // a ratio of 1 doubles a code
 
    private:
     // A step's two scales, for the lane's first row in the low half and for its second in the high one.

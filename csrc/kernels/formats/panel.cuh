@@ -11,7 +11,7 @@
 //   scales(), final_factors()  for the two rows; the finished sums are still to be multiplied by the second
 //
 // A format that can meet 8-bit activations of type T also has a ByteRecord<T>, which loads the records of kGroupColumns
-// columns. Its fragments are exact 8-bit weights that still lack scales(), and its steps are the four runs of 32
+// columns. Its fragments are 8-bit weights that still lack scales(), and its steps are the four runs of 32
 // columns in two chunks.
 #pragma once
 

@@ -1,15 +1,14 @@
 // A consumer warpgroup's work on 8-bit activations.
 //
-// The weights reach the tensor core exact, without their group's scale. It sums one group of columns at a time, which
-// is then scaled and added in float32; its own sums keep only about 13 bits. While one warpgroup adds, another
-// multiplies.
+// The tensor core sums one group of columns at a time, without the group's scale. That sum is then scaled and added in
+// float32, since its own keep only about 13 bits. While one warpgroup adds, another multiplies.
 #pragma once
 
 #include "gemm/sm90_mainloop.cuh"
 
 namespace dq {
 
-// ptxas moves no instruction across a loop. This one is never repeated, as long as `count` is not 0.
+// ptxas moves no instruction across a loop. This one would spin for ever if `count` were 0, which it never is.
 __device__ inline void keep_order(int count) {
   asm volatile("{.reg .pred p; AGAIN: setp.eq.u32 p, %0, 0; @p nanosleep.u32 0; @p bra.uni AGAIN;}" ::"r"(count)
                : "memory");

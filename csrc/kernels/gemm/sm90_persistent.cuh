@@ -24,6 +24,7 @@ struct PersistentTile {
   static constexpr Activation kActivation = Act;
   static constexpr bool kGated = Gated, kRouted = Routed;
   static constexpr int kUnitTokens = Tokens % kUsualUnitTokens ? Tokens : kUsualUnitTokens;
+  static_assert(!Routed || kUnitTokens == kUsualUnitTokens, "experts' rows start at multiples of the usual unit");
   static constexpr int kTokens = Tokens, kUnits = Tokens / kUnitTokens, kPanels = Panels;
   static constexpr int kTeams = Teams, kThreads = 128 * (kTeams + 1);
   static constexpr int kLoaderRegisters = F::kRounded ? 40 : 56;

@@ -51,6 +51,7 @@ class PieceOutputs {
   }
 
   // Run by a consumer team. Each step is a pass over the sums, so that one branch skips an absent bias or residual.
+  // The other kernels add 0 in their place, which turns -0 into 0. So does this, where it costs nothing.
   template <int Units>
   __device__ void write(const Problem& p, typename Tile::Mma& mma, int team) {
     constexpr int kSums = Units * Tile::kUnitTokens / 2;
@@ -74,7 +75,8 @@ class PieceOutputs {
 #pragma unroll
       for (int i = 0; i < kTeamPanels * kSums; ++i) {
         float& sum = mma.sums[i / kSums << Tile::kGated][i % kSums];
-        sum = finish(Tile::kActivation, Tile::kGated, sum, mma.sums[Tile::kPanels - 1][i % kSums], 0);
+        sum = finish(Tile::kActivation, Tile::kGated, sum, mma.sums[Tile::kPanels - 1][i % kSums],
+                     p.residual ? -0.f : 0.f);
       }
     }
     if (p.residual) for_each_block<Units>(mma, team, add_residuals);

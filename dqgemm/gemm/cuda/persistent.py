@@ -26,7 +26,7 @@ from dqgemm.quant.layout import PANEL_ROWS
 from dqgemm.runtime import Device, Kernel, ceil_div
 from dqgemm.runtime.names import instance
 
-UNIT_TOKENS = 64  # the last wave is cut into pieces at multiples of this
+USUAL_UNIT_TOKENS = 64
 PAIR = 2  # blocks in a cluster
 
 
@@ -34,7 +34,7 @@ class PersistentTile(Tile):
     """A team is a warpgroup. One more warpgroup moves the operands and the results."""
 
     family = "persistent"
-    row_multiple = UNIT_TOKENS  # because it stores whole units
+    row_multiple = USUAL_UNIT_TOKENS  # because it stores whole units
 
     @property
     def threads(self) -> int:
@@ -42,7 +42,8 @@ class PersistentTile(Tile):
 
     @property
     def unit(self) -> int:
-        return self.tokens if self.tokens % UNIT_TOKENS else UNIT_TOKENS
+        """The last wave is cut into pieces at multiples of so many tokens. A tile of an odd width stays whole."""
+        return self.tokens if self.tokens % USUAL_UNIT_TOKENS else USUAL_UNIT_TOKENS
 
     @property
     def can_gate(self) -> bool:
@@ -67,7 +68,7 @@ class PersistentTile(Tile):
         return [depth] if depth >= 2 else []
 
     def plans(self, gemm: Gemm, device: Device) -> Iterator[GemmPlan]:
-        if gemm.experts and gemm.tokens < UNIT_TOKENS * gemm.experts:
+        if gemm.experts and gemm.tokens < USUAL_UNIT_TOKENS * gemm.experts:
             return  # most rows would be padding
         # An expert's two GEMMs take tiles of the same tokens, and the first is nearly always gated.
         if gemm.aligned_output and gemm.has_plain_gate and (self.can_gate or not (gemm.gated or gemm.experts)):
@@ -93,7 +94,7 @@ class PersistentTile(Tile):
 
         if gemm.experts:
             busy, counts = random_routing(gemm)
-            splits_of = (divmod(math.ceil(count / UNIT_TOKENS), tile_units) for count in counts)
+            splits_of = (divmod(math.ceil(count / USUAL_UNIT_TOKENS), tile_units) for count in counts)
             each = statistics.mean(full * piece(tile_units) + (rest and piece(rest)) for full, rest in splits_of)
             computing = busy * self.channel_tiles(gemm) * each / (device.sm_count // PAIR) + piece(tile_units) / 2
         else:

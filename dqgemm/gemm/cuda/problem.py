@@ -16,7 +16,7 @@ class Encoding(NamedTuple):
     """The part of a GEMM's formats that its kernel is compiled for."""
 
     input: torch.dtype  # the activations in memory
-    mma: torch.dtype  # both operands of the tensor core
+    mma: torch.dtype  # the activations in the tensor core
     output: torch.dtype
     codec: Codec
 

@@ -116,7 +116,7 @@ class Codec(ABC):
 
     @property
     def byte_types(self) -> tuple[torch.dtype, ...]:
-        """The 8-bit types of activations that this packing gains from, and meets with exact weights."""
+        """The 8-bit types of activations that this packing can meet, and gains from."""
         return ()
 
     @property
