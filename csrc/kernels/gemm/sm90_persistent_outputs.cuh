@@ -71,16 +71,17 @@ class PieceOutputs {
         sum = __fadd_rn(sum, of_row(own[i / kSums][rows].biases, i));
       }
     }
-    if constexpr (Tile::kActivation != Activation::kNone) {
-#pragma unroll
-      for (int i = 0; i < kTeamPanels * kSums; ++i) {
-        float& sum = mma.sums[i / kSums << Tile::kGated][i % kSums];
-        sum = finish(Tile::kActivation, Tile::kGated, sum, mma.sums[Tile::kPanels - 1][i % kSums],
-                     p.residual ? -0.f : 0.f);
-      }
+    // An activation needs registers, so it is applied block by block, as the stores free some.
+    constexpr bool kActivates = Tile::kActivation != Activation::kNone;
+    if (!kActivates && p.residual) {
+      for_each_block<Units>(mma, team,
+                            [](float* sums, const float* up, auto& row) { finish_block(sums, up, row, true); });
     }
-    if (p.residual) for_each_block<Units>(mma, team, add_residuals);
-    for_each_block<Units>(mma, team, store);
+    for_each_block<Units>(mma, team, [&](float* sums, const float* up, auto& row) {
+      if constexpr (kActivates) finish_block(sums, up, row, p.residual);
+      const auto pair = [&](int i) { return bit_cast<uint32_t>(narrow<T>(sums[2 * i], sums[2 * i + 1])); };
+      cute::SM90_U16x8_STSM_T::copy(pair(0), pair(1), pair(2), pair(3), row);
+    });
   }
 
   int next_units;  // of the piece after this one; 0 if there is none
@@ -115,23 +116,18 @@ class PieceOutputs {
     for (int i = 0; i < kTeamPanels * Units * kUnitBlocks; ++i) {
       const int panel = i / (Units * kUnitBlocks), block = i % (Units * kUnitBlocks);
       auto& row = *reinterpret_cast<cute::uint128_t*>(corner + panel * sizeof(boxes_[0]) + block * 16 * kRowBytes);
-      visit(mma.sums[panel << Tile::kGated] + block * 8, row);
+      visit(mma.sums[panel << Tile::kGated] + block * 8, mma.sums[Tile::kPanels - 1] + block * 8, row);
     }
   }
 
-  static __device__ void add_residuals(float* sums, const cute::uint128_t& row) {
-    uint32_t pairs[4];
-    cute::SM75_U16x8_LDSM_T::copy(row, pairs[0], pairs[1], pairs[2], pairs[3]);
+  static __device__ void finish_block(float* sums, const float* up, const cute::uint128_t& row, bool has_residual) {
+    uint32_t pairs[4] = {};
+    if (has_residual) cute::SM75_U16x8_LDSM_T::copy(row, pairs[0], pairs[1], pairs[2], pairs[3]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float2 residuals = widen(bit_cast<Pair<T>>(pairs[i / 2]));
-      sums[i] = __fadd_rn(sums[i], i % 2 ? residuals.y : residuals.x);
+      sums[i] = finish(Tile::kActivation, Tile::kGated, sums[i], up[i], i % 2 ? residuals.y : residuals.x);
     }
-  }
-
-  static __device__ void store(const float* sums, cute::uint128_t& row) {
-    const auto pair = [&](int i) { return bit_cast<uint32_t>(narrow<T>(sums[2 * i], sums[2 * i + 1])); };
-    cute::SM90_U16x8_STSM_T::copy(pair(0), pair(1), pair(2), pair(3), row);
   }
 
   Rows rows_[kPanels][32];
