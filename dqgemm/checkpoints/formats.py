@@ -64,10 +64,11 @@ def pop_section(config: dict[str, Any]) -> object:
     return next((section for section in sections if section is not None), None)
 
 
-def without_stray_file(names: list[str], path: Path, section: object, keys: Iterable[str]) -> list[str]:
+def without_stray_file(names: list[str], path: Path, section: object, keys: Iterable[str] | None) -> list[str]:
     """ModelOpt's side file often stays behind when a model is converted to float or to another format.
 
-    `names` are those of the side files, and `keys` those of the tensors, which are read only if there is no `section`.
+    `names` are those of the side files, and `keys` those of the tensors, or None if they cannot be listed. Keys are
+    read only if there is no `section`, and only up to the first of ModelOpt's.
     """
     if MODELOPT_SETTINGS not in names or _may_be_from_modelopt(path, section, keys):
         return names
@@ -75,12 +76,11 @@ def without_stray_file(names: list[str], path: Path, section: object, keys: Iter
     return [name for name in names if name != MODELOPT_SETTINGS]
 
 
-def _may_be_from_modelopt(path: Path, section: object, keys: Iterable[str]) -> bool:
+def _may_be_from_modelopt(path: Path, section: object, keys: Iterable[str] | None) -> bool:
     if section is not None:
         with blame(path):
             return _method(_settings(section), None) == "modelopt"
-    marks = [key.endswith(ModelOptReader.markers + ModelOptReader.ignored) for key in keys]
-    return any(marks) or not marks  # vLLM cannot always list the tensors
+    return keys is None or any(key.endswith(ModelOptReader.markers + ModelOptReader.ignored) for key in keys)
 
 
 def choose_reader(path: Path, section: object, side_files: dict[Path, Any]) -> Reader | None:

@@ -81,7 +81,7 @@ class DqgemmQuantization(QuantizationConfig):
         # Where config.json has no quantization_config, vLLM passes ModelOpt's file off as one. It may name no method.
         if MODELOPT_SETTINGS in found and _is_modelopts((self._section or {}).get("quant_method") or "modelopt"):
             section = pop_section(read(path.name) or {})
-        names = without_stray_file(list(found), path, section, headers)
+        names = without_stray_file(list(found), path, section, headers or None)
         reader = choose_reader(path, section, {path.with_name(name): found[name] for name in names})
         self.inventory = Inventory(model_name, getattr(hf_config, "model_type", ""), reader, headers)
 
